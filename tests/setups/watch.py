@@ -1,0 +1,52 @@
+"""What really ran: which kernels, which references, and how often logits were computed."""
+
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+from polykernel import ops
+from polykernel.layers.logits.projection import Projection
+from polykernel.ops._operator import Operator
+from polykernel.ops.loss import reference
+
+FUSED = "linear_cross_entropy"
+LAYER_KERNELS = ("norm", "rope", "glu")
+
+
+class Seen(Counter):
+    """Calls of each operator, of any "reference", and of the head for its "logits"."""
+
+    def assert_kernels_ran(self):
+        # By parts of their names, so that an operator which fuses several counts for each.
+        missing = [part for part in LAYER_KERNELS if not any(part in name for name in self)]
+        assert (missing, self["reference"]) == ([], 0), self
+
+    def assert_all_fused(self, losses):
+        self.assert_kernels_ran()
+        assert (self[FUSED], self["logits"]) == (losses, 0), self
+
+
+@contextmanager
+def watch():
+    seen = Seen()
+
+    def counted(owner, attribute, name):
+        function = getattr(owner, attribute)
+
+        def call(*args, **kwargs):
+            seen[name] += 1
+            return function(*args, **kwargs)
+
+        return patch.object(owner, attribute, call)
+
+    places = [(ops, name, name) for name in ops.__all__]
+    places += [(cls, "reference", "reference") for cls in _subclasses(Operator) if "reference" in vars(cls)]
+    places += [(reference, "loss_of", "reference"), (Projection, "compute", "logits")]
+    with ExitStack() as stack:
+        for place in places:
+            stack.enter_context(counted(*place))
+        yield seen
+
+
+def _subclasses(cls):
+    return [found for child in cls.__subclasses__() for found in (child, *_subclasses(child))]
