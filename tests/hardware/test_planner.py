@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from polykernel.hardware import INTERPRETER, Tile, plan_grid, plan_rows, plan_scan, plan_stream
 from polykernel.hardware.chips import amd_chip, ascend_chip, intel_chip, nvidia_chip
 
-H100, ASCEND = nvidia_chip("H100", 132, 227 * 1024), ascend_chip("910B4", 40)
+H100, ASCEND = nvidia_chip("H100", 132, 227 * 1024, 90), ascend_chip("910B4", 40)
 chips = st.sampled_from([H100, ASCEND, amd_chip("MI300X", 304, 64), intel_chip("Max 1550", 64), INTERPRETER])
 work = st.fixed_dictionaries(
     {

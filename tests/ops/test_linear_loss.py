@@ -141,8 +141,8 @@ def test_memory_beyond_the_gradients_is_the_workspace(native_device, name):
 @given(*[st.integers(1, 10**6)] * 3, st.integers(1, 2**30), st.sampled_from([2, 4]), st.booleans())
 def test_chunks_exceed_the_workspace_only_for_accuracy(tokens, hidden, classes, workspace, itemsize, sums):
     plan = chunks.plan_chunks(
-        tokens=tokens, hidden=hidden, classes=classes, itemsize=itemsize, workspace=workspace, gathers=True,
-        sums_weight=sums,
+        tokens=tokens, hidden=hidden, classes=classes, itemsize=itemsize, workspace=workspace,
+        extra=hidden * itemsize, sums_weight=sums,
     )  # fmt: skip
     token_bytes, rounds = (plan.stride + hidden) * itemsize, sums and itemsize == 2
     extra = 4 * classes * hidden

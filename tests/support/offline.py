@@ -23,7 +23,13 @@ from polykernel.ops.loss import rows
 from polykernel.runtime import backends, triton_launch, triton_math  # noqa: F401 (before the patches below)
 from support.accuracy import leaves, tensors_of
 
-POINTER_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int64: "*i64"}
+POINTER_TYPES = {
+    torch.int32: "*i32",
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+}
 
 
 class Untouched(Maker):
@@ -46,10 +52,12 @@ def launches_of(function, args, kwargs, constants=0):
     with (
         mock.patch.object(_routine, "build_program", record),
         mock.patch.object(rows, "build_program", record),
-        mock.patch.object(vendors, "INTERPRETER", nvidia_chip("H100", 132, 227 * 1024)),
+        mock.patch.object(vendors, "INTERPRETER", nvidia_chip("H100", 132, 227 * 1024, 90)),
         mock.patch.object(backends, "interpreting", return_value=True),
         mock.patch.object(triton_launch, "interpreting", return_value=True),
         mock.patch.object(triton_launch, "device_kind", return_value="cuda"),
+        mock.patch.object(torch, "mm"),
+        mock.patch.object(torch.Tensor, "addmm_"),
         polykernel.use_backend("triton"),
     ):
         args = leaves(args, range(len(args) - constants))
@@ -63,7 +71,9 @@ def compile_launch(launch):
     types = {
         name: str(parameter.annotation) for name, parameter in zip(names, launch.kernel.params, strict=True)
     }
-    for index, buffer in enumerate(launch.pointers):
+    for name, blocks in zip(names, launch.blocks, strict=False):
+        types[name] = f"tensordesc<{POINTER_TYPES[blocks.buffer.dtype][1:]}{list(blocks.shape)}>"
+    for index, buffer in enumerate(launch.pointers, len(launch.blocks)):
         types[names[index]] = POINTER_TYPES[buffer.dtype] if buffer else "constexpr"
         if buffer is None:
             constants[names[index]] = None
@@ -88,7 +98,15 @@ def summary(launch):
     loads = re.findall(r"\bld\.global(?:\.L\d::\w+)*(?:\.v(\d))?\.b(\d+)", compiled.asm["ptx"])
     sizes = [int(count or 1) * int(bits) for count, bits in loads]
     # The loss kernels also read a few numbers for each row, one at a time.
-    scalars = launch.kernel.__name__ in ("token_losses", "rescale_in_place")
+    scalars = launch.kernel.__name__ in (
+        "token_losses",
+        "rescale_in_place",
+        "target_logits",
+        "normalise",
+        "finish",
+    )
+    if launch.blocks:  # The copy engine loads those.
+        sizes = [128]
     return {
         "kernel": launch.kernel.__name__,
         "registers": registers,
@@ -97,17 +115,25 @@ def summary(launch):
     }
 
 
+def _calls(workload, sample):
+    """A head takes other kernels for few tokens than for many."""
+    if not workload.products:
+        return [(sample.args, sample.kwargs)]
+    x, weight, target = sample.args
+    return [((x[:tokens], weight, target[:tokens]), {"workspace_bytes": 2**30}) for tokens in (2, 1024)]
+
+
 def main(names):
     make = Untouched(torch.device("cpu"), torch.bfloat16)
     for name in names or CATALOGUE:
         entry = CATALOGUE[name]
         for workload in entry.workloads["gpu"]:
             sample = workload.build(make)
-            args = sample.args
-            if workload.products:  # Those would really run, and no kernel depends on their other sizes.
-                args = args[0][:2, :8], args[1][:, :8], args[2][:2]
-            for launch in launches_of(entry.function, args, sample.kwargs, workload.constants):
-                print(json.dumps({"operator": name, "shape": workload.shape, **summary(launch)}), flush=True)
+            for args, kwargs in _calls(workload, sample):
+                for launch in launches_of(entry.function, args, kwargs, workload.constants):
+                    print(
+                        json.dumps({"operator": name, "shape": workload.shape, **summary(launch)}), flush=True
+                    )
 
 
 if __name__ == "__main__":

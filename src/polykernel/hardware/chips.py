@@ -7,6 +7,21 @@ MOST_TILES = 2**31 - 1  # Kernels count tiles in 32 bits.
 
 
 @dataclass(frozen=True)
+class Product:
+    """One program's share of a half-precision product: `rows` x `cols` results, `depth` terms at a time."""
+
+    rows: int
+    cols: int
+    depth: int
+    stages: int
+    warps: int
+
+
+# Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
+HOPPER_PRODUCT = Product(rows=128, cols=256, depth=64, stages=4, warps=8)
+
+
+@dataclass(frozen=True)
 class Chip:
     """A description of one accelerator. Kernels see a chip only through plans made from this."""
 
@@ -22,6 +37,8 @@ class Chip:
     max_grid: int = MOST_TILES
     prefetch_bytes: int = 0
     """Room into which a program can load its next tiles while it works on this one."""
+    product: Product | None = None
+    """Only where Triton's matrix product is known to keep up with the vendor's BLAS."""
 
     @property
     def caps_grid(self) -> bool:
@@ -29,11 +46,10 @@ class Chip:
         return self.max_grid < MOST_TILES
 
 
-def nvidia_chip(name: str, cores: int, shared_bytes: int) -> Chip:
-    # Reductions need some of the shared memory too.
-    return Chip(
-        name, "nvidia", cores, 32, 32, 256 * KIB, tile_bytes=4 * KIB, prefetch_bytes=shared_bytes * 3 // 4
-    )
+def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Chip:
+    prefetch = shared_bytes * 3 // 4  # Reductions need some of the shared memory too.
+    product = HOPPER_PRODUCT if capability == 90 else None
+    return Chip(name, "nvidia", cores, 32, 32, 256 * KIB, 4 * KIB, prefetch_bytes=prefetch, product=product)
 
 
 def amd_chip(name: str, cores: int, warp_width: int) -> Chip:
@@ -51,4 +67,6 @@ def ascend_chip(name: str, cores: int) -> Chip:
 
 
 # Small on purpose: small inputs then reach the looped paths of every kernel.
-INTERPRETER = Chip("Triton's interpreter", "interpreter", 2, 32, 4, 64 * KIB, 8 * KIB, max_grid=3)
+INTERPRETER = Chip(
+    "Triton's interpreter", "interpreter", 2, 32, 4, 64 * KIB, 8 * KIB, 3, product=Product(4, 64, 32, 2, 4)
+)

@@ -32,9 +32,8 @@ def describe(device: torch.device) -> Chip:
         raise ValueError(f"there is no description of {kind} devices")
     properties = torch.get_device_module(device).get_device_properties(device)
     if kind == "cuda":
-        return nvidia_chip(
-            properties.name, properties.multi_processor_count, properties.shared_memory_per_block_optin
-        )
+        cores, shared_bytes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+        return nvidia_chip(properties.name, cores, shared_bytes, 10 * properties.major + properties.minor)
     if kind == "rocm":
         return amd_chip(properties.name, properties.multi_processor_count, properties.warp_size)
     if kind == "xpu":

@@ -49,6 +49,15 @@ class Rows:
         return Rows(self.buffer.shifted(elements), self.stride)
 
 
+@final
+@dataclass(frozen=True)
+class Blocks:
+    """A matrix that a kernel reads or writes in blocks of `shape`, through the chip's copy engine."""
+
+    buffer: Buffer
+    shape: tuple[int, int]
+
+
 class Step(Protocol):
     """One kernel launch. It finds its tensors by slot."""
 

@@ -19,7 +19,7 @@ import triton.language as tl
 
 from ..hardware import device_kind
 from .backends import interpreting
-from .plan import Buffer, DriverLaunch, Plan, Step, places
+from .plan import Blocks, Buffer, DriverLaunch, Plan, Step, places
 
 KNOWN_VERSIONS = ("3.5", "3.6", "3.7", "3.8", "3.9")
 NEEDS_TRITONS_LAUNCHER = (
@@ -49,14 +49,16 @@ class Launch:
 
     kernel: Any
     grid: int
+    blocks: Sequence[Blocks]
     pointers: Sequence[Buffer | None]
     scalars: Sequence[int | float]
     constants: Mapping[str, object]
     options: Mapping[str, object]
 
     def __call__(self, tensors: Sequence[Any], /) -> None:
+        matrices = [_descriptor(tensors[blocks.buffer.slot], blocks) for blocks in self.blocks]
         pointers = [buffer and _view(tensors[buffer.slot], buffer.offset) for buffer in self.pointers]
-        self.kernel[(self.grid,)](*pointers, *self.scalars, **self.constants, **self.options)
+        self.kernel[(self.grid,)](*matrices, *pointers, *self.scalars, **self.constants, **self.options)
 
 
 def launch(
@@ -67,30 +69,39 @@ def launch(
     warps: int,
     pointers: Sequence[Buffer | None],
     scalars: Sequence[int | float],
+    blocks: Sequence[Blocks] = (),
+    stages: int | None = None,
     flush_subnormals: bool = False,
     asserts: bool = False,
     **constants: object,
 ) -> None:
     """Add one launch to `plan`. A kernel sees an absent buffer as the constant None.
 
+    `blocks` come before the pointers, as tensor descriptors.
     `flush_subnormals` lets exponentials and roots treat subnormal numbers as zero, which saves instructions.
     `asserts` keeps the kernel's device assertions, which Triton otherwise drops.
     """
     # A multiply and an add are fused only where a kernel says so: Triton's default differs between versions.
     options: dict[str, object] = {"num_warps": warps, "enable_fp_fusion": False}
+    if stages:
+        options["num_stages"] = stages
     if asserts:
         options |= {"debug": True, "sanitize_overflow": False}
     if _takes_flush_option(plan.device):
         options["enable_reflect_ftz"] = flush_subnormals
-    if interpreting():
-        plan.steps.append(Launch(kernel, grid, pointers, scalars, constants, options))
+    ordinary = Launch(kernel, grid, blocks, pointers, scalars, constants, options)
+    if blocks or interpreting():
+        plan.steps.append(ordinary)
         return
     with torch.get_device_module(plan.device).device(plan.device.index):
         target = triton.runtime.driver.active.get_current_target()
         nvidia = target.backend == "cuda"
-        ordinary = Launch(kernel, grid, pointers, scalars, constants, options)
-        known = (nvidia or target.backend == "hip") and triton.__version__.rsplit(".", 1)[0] in KNOWN_VERSIONS
+        known = (nvidia or target.backend == "hip") and is_known_version()
         plan.steps.append(_direct(ordinary, plan.device.index, nvidia=nvidia) if known else ordinary)
+
+
+def is_known_version() -> bool:
+    return triton.__version__.rsplit(".", 1)[0] in KNOWN_VERSIONS
 
 
 def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
@@ -158,3 +169,12 @@ def _takes_flush_option(device: torch.device) -> bool:
 
 def _view(tensor: torch.Tensor, offset: int) -> torch.Tensor:
     return tensor.detach().as_strided((1,), (1,), tensor.storage_offset() + offset) if offset else tensor
+
+
+def _descriptor(tensor: torch.Tensor, blocks: Blocks) -> object:
+    from triton.tools.tensor_descriptor import TensorDescriptor  # Older versions lack it.
+
+    buffer = blocks.buffer
+    return TensorDescriptor(
+        _view(tensor, buffer.offset), list(buffer.shape), list(buffer.strides), list(blocks.shape)
+    )

@@ -72,6 +72,14 @@ def _horner3(x: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tenso
 
 
 @triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + left @ right`."""
+    if INTERPRETED:
+        left, right = left.to(tl.float32), right.to(tl.float32)  # It would multiply bf16's bits as integers.
+    return tl.dot(left, right, total)
+
+
+@triton.jit
 def round_to(x: tl.tensor, pointer: tl.tensor) -> tl.tensor:
     """The fp32 value that `x` would have after a store through `pointer`."""
     return x.to(pointer.dtype.element_ty).to(tl.float32)

@@ -23,14 +23,14 @@ class Chunks:
 
 
 def plan_chunks(
-    *, tokens: int, hidden: int, classes: int, itemsize: int, workspace: int, gathers: bool, sums_weight: bool
+    *, tokens: int, hidden: int, classes: int, itemsize: int, workspace: int, extra: int, sums_weight: bool
 ) -> Chunks:
     """Chunks of about equal size that fit `workspace`, unless an accurate weight gradient needs more.
 
-    `gathers` says that a chunk's inputs are copied together, and so need room as well.
+    `extra` is the bytes that each token of a chunk needs beside its logits.
     """
     stride = _round_up(classes, ROW_ALIGNMENT_BYTES // itemsize)
-    token_bytes = (stride + gathers * hidden) * itemsize
+    token_bytes = stride * itemsize + extra
     size = _even_share(tokens, max(1, workspace // token_bytes))
     roundings = LARGE_HEAD_ROUNDINGS if classes * hidden > LARGE_HEAD_ELEMENTS else SAFE_ROUNDINGS
     if not sums_weight or itemsize >= 4 or tokens <= roundings * size:

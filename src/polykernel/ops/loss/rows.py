@@ -34,15 +34,18 @@ def run_rows(
     `upstream` is for the losses, squares and entropies: one element for each token, or one number for all.
     """
     outputs = [field if field.numel() else None for field in measured] if measured else [None] * 4
-    _run(_plan_rows, logits, target, weight, *outputs, statistics, *upstream, gradient, padding, *formula)
+    run_planned(
+        _plan_rows, logits, target, weight, *outputs, statistics, *upstream, gradient, padding, *formula
+    )
 
 
 def rescale(tensor: Tensor, factor: Tensor) -> None:
     """Multiply a dense tensor in place by an fp32 number on its device, at no cost if that is 1."""
-    _run(_plan_rescale, tensor, factor)
+    run_planned(_plan_rescale, tensor, factor)
 
 
-def _run(planner: Callable[..., None], *args: Any) -> None:
+def run_planned(planner: Callable[..., None], *args: Any) -> None:
+    """Run what `planner(backend, plan, *args)` records, which sees buffers in the places of tensors."""
     key = planner, signature(args, backends.forced)
     program = _PROGRAMS.get(key)
     if program is None:
@@ -61,8 +64,7 @@ def _run(planner: Callable[..., None], *args: Any) -> None:
 def _plan_rows(backend: Any, plan: Plan, logits: Buffer, target: Buffer, weight: Any, *rest: Any) -> None:
     losses, squares, entropies, predictions, statistics, *upstream, gradient, padding = rest[:-4]
     formula, (rows, width) = Formula(*rest[-4:]), logits.shape
-    if plan.device.type == "cpu":
-        plan.steps.append(partial(_check_targets, target.slot, width, formula.ignore_index))
+    plan_target_check(plan, target, width, formula.ignore_index)
     d_losses, d_squares, d_entropies = (
         grad and Rows(grad, grad.strides[0] if grad.shape else 0) for grad in upstream
     )
@@ -89,6 +91,12 @@ def _plan_rows(backend: Any, plan: Plan, logits: Buffer, target: Buffer, weight:
 
 def _plan_rescale(backend: Any, plan: Plan, tensor: Buffer, factor: Buffer) -> None:
     backend.rescale(plan, tensor, factor)
+
+
+def plan_target_check(plan: Plan, target: Buffer, width: int, ignore_index: int) -> None:
+    """Elsewhere than on the CPU, kernels assert."""
+    if plan.device.type == "cpu":
+        plan.steps.append(partial(_check_targets, target.slot, width, ignore_index))
 
 
 def _check_targets(slot: int, width: int, ignore_index: int, tensors: Sequence[Any]) -> None:

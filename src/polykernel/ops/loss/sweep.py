@@ -1,10 +1,12 @@
 """The head and its loss, a chunk of tokens at a time.
 
 A chunk's logits go into one reused buffer. The row kernel measures them and overwrites them with their
-gradient, which two more products then turn into the input's and the weight's.
+gradient, which two more products then turn into the input's and the weight's. Where it can, `Fold`
+does without that pass over the logits.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from ...runtime.cpu.calls import prefer_huge_pages
 from .._context import runs_directly
 from .chunks import plan_chunks
+from .fold import Fold, product_for
 from .layout import Formula
 from .reduction import Tokens, empty_tokens
 from .rows import run_rows
@@ -62,55 +65,80 @@ def sweep(
         target = target[kept]
         upstream = [grad[kept] if grad is not None and grad.dim() else grad for grad in upstream]
     count, (classes, hidden) = target.shape[0], weight.shape
-    chunks = plan_chunks(
+    row_bytes = hidden * x.element_size()
+    plan = partial(
+        plan_chunks,
         tokens=count,
         hidden=hidden,
         classes=classes,
         itemsize=x.element_size(),
         workspace=settings.workspace_bytes,
-        gathers=kept is not None,
         sums_weight=needs[1],
     )
+    copies, chunks, fold = kept is not None, None, None
+    if bias is None and not any(settings[:3]) and (product := product_for(x, weight, formula)):
+        # The scaled inputs can wait where the input's gradient will be, if there is one.
+        needs_room = copies or (needs[1] and not needs[0])
+        chunks = plan(extra=needs_room * row_bytes + Fold.token_bytes(product, classes))
+        if Fold.pays(product, chunks.tokens, classes):
+            copies, fold = needs_room, Fold(product, weight, class_weight, formula, count, chunks, any(needs))
+    if chunks is None or fold is None:
+        chunks = plan(extra=copies * row_bytes)
     tokens, sums = empty_tokens(x, count, *settings[:3]), _Gradients(head, needs, kept, chunks.group)
     buffer = prefer_huge_pages(x.new_empty(chunks.tokens, chunks.stride))
-    gathered = x.new_empty(0 if kept is None else chunks.tokens, hidden)
+    spare = x.new_empty(chunks.tokens if copies else 0, hidden)
     for start in range(0, count, chunks.tokens):
         size = min(chunks.tokens, count - start)
         part, logits = slice(start, start + size), buffer[:size, :classes]
-        inputs = x[part] if kept is None else torch.index_select(x, 0, kept[part], out=gathered[:size])
-        if bias is None:
-            torch.mm(inputs, weight.T, out=logits)
+        room = spare[:size] if copies else sums.d_input[part]
+        inputs = x[part] if kept is None else torch.index_select(x, 0, kept[part], out=room)
+        incoming = [grad[part] if grad is not None and grad.dim() else grad for grad in upstream]
+        if fold is not None:
+            scaled = room if needs[1] else None
+            fold.measure(part, inputs, target[part], logits, tokens.losses[part], incoming[0], scaled)
+            inputs = room
         else:
-            torch.addmm(bias, inputs, weight.T, out=logits)
-        run_rows(
-            logits,
-            target[part],
-            class_weight,
-            formula,
-            measured=tokens if size == count else Tokens(*(field[part] for field in tokens)),
-            upstream=[grad[part] if grad is not None and grad.dim() else grad for grad in upstream],
-            gradient=logits if any(needs) else None,
-            padding=chunks.stride - classes,
-        )
-        sums.add(part, inputs, logits)
-    return tokens if kept is None else _scattered(tokens, kept, x.shape[0], settings), sums.finish()
+            if bias is None:
+                torch.mm(inputs, weight.T, out=logits)
+            else:
+                torch.addmm(bias, inputs, weight.T, out=logits)
+            run_rows(
+                logits,
+                target[part],
+                class_weight,
+                formula,
+                measured=tokens if size == count else Tokens(*(field[part] for field in tokens)),
+                upstream=incoming,
+                gradient=logits if any(needs) else None,
+                padding=chunks.stride - classes,
+            )
+        sums.add(inputs, logits)
+        if needs[0]:
+            torch.mm(logits, weight, out=room)
+            if fold is not None:
+                fold.finish_input(part, target[part], room)
+            if kept is not None:
+                sums.d_input.index_copy_(0, kept[part], room)
+    gradients = sums.finish()
+    if fold is not None and needs[1]:
+        fold.finish_weight(x, kept, target, gradients[1])
+    return tokens if kept is None else _scattered(tokens, kept, x.shape[0], settings), gradients
 
 
 class _Gradients:
-    """The head's gradients, built up from those of each chunk's logits."""
+    """The head's gradients. The parameters' are summed here, over the chunks."""
 
     def __init__(self, head: Head, needs: Sequence[bool], kept: Tensor | None, group: int | None) -> None:
-        self._weight, self._needs, self._kept, self._group = head.weight, needs, kept, group
-        self._d_input, self._d_weight, self._d_bias = map(prefer_huge_pages, empty_gradients(head, needs))
+        self._needs_weight, self._group = needs[1], group
+        self.d_input, self._d_weight, self._d_bias = map(prefer_huge_pages, empty_gradients(head, needs))
         if needs[0] and kept is not None:
-            self._d_input.zero_()
+            self.d_input.zero_()
         self._bias_sum = torch.zeros_like(self._d_bias, dtype=torch.float32) if needs[2] else None
         self._weight_sum = torch.zeros_like(self._d_weight, dtype=torch.float32) if group else None
         self._pending = 0  # Chunks in `_d_weight`.
 
-    def add(self, part: slice, inputs: Tensor, d_logits: Tensor) -> None:
-        """`inputs` are overwritten if they were gathered."""
-        if self._needs[1]:
+    def add(self, inputs: Tensor, d_logits: Tensor) -> None:
+        if self._needs_weight:
             self._d_weight.addmm_(d_logits.T, inputs, beta=1 if self._pending else 0)
             self._pending += 1
             if self._weight_sum is not None and self._pending == self._group:
@@ -118,10 +146,6 @@ class _Gradients:
                 self._pending = 0
         if self._bias_sum is not None:
             self._bias_sum += d_logits.sum(0)
-        if self._needs[0] and self._kept is None:
-            torch.mm(d_logits, self._weight, out=self._d_input[part])
-        elif self._needs[0] and self._kept is not None:
-            self._d_input.index_copy_(0, self._kept[part], torch.mm(d_logits, self._weight, out=inputs))
 
     def finish(self) -> list[Tensor]:
         if self._weight_sum is not None:
@@ -130,7 +154,7 @@ class _Gradients:
             self._d_weight.zero_()
         if self._bias_sum is not None:
             self._d_bias.copy_(self._bias_sum)
-        return [self._d_input, self._d_weight, self._d_bias]
+        return [self.d_input, self._d_weight, self._d_bias]
 
 
 def kept_tokens(target: Tensor, ignore_index: int) -> Tensor | None:

@@ -1,0 +1,123 @@
+"""Plans for the kernels of the folded softmax, which `fold` describes."""
+
+from typing import Any
+
+from ...hardware import describe, plan_grid, plan_rows
+from ...runtime.plan import VECTOR_BYTES, Blocks, Buffer, Plan
+from ...runtime.triton_launch import launch
+from . import triton_fold_kernels as kernels
+
+LIVE_COPIES = 4
+THREAD_ELEMENTS = 16
+
+
+def measure(
+    plan: Plan,
+    inputs: Buffer,
+    weight: Buffer,
+    target: Buffer,
+    exponentials: Buffer,
+    losses: Buffer,
+    d_losses: Buffer | None,
+    scaled: Buffer | None,
+    class_weight: Buffer | None,
+    sums: Buffer,
+    terms: Buffer,
+    firsts: Buffer | None,
+    first_token: int,
+    ignore_index: int,
+    scale: float,
+) -> None:
+    chip, (rows, hidden), classes = describe(plan.device), inputs.shape, weight.shape[0]
+    if (product := chip.product) is None:
+        raise ValueError(f"there is no matrix product for {chip.name}")
+    _launch_rows(
+        plan,
+        kernels.target_logits,
+        rows,
+        [inputs, weight],
+        [target, terms, firsts],
+        [first_token, ignore_index],
+        CLASSES=classes,
+    )
+    for retry in (0, 1):
+        launch(
+            plan,
+            kernels.exponential_product,
+            grid=chip.cores,
+            warps=product.warps,
+            stages=product.stages,
+            blocks=[
+                Blocks(inputs, (product.rows, product.depth)),
+                Blocks(weight, (product.cols, product.depth)),
+                Blocks(exponentials, (product.rows, product.cols // 2)),
+            ],
+            pointers=[sums, terms],
+            scalars=[rows, retry, scale],
+            flush_subnormals=True,
+            HIDDEN=hidden,
+            CLASSES=classes,
+            ROWS=product.rows,
+            COLS=product.cols,
+            DEPTH=product.depth,
+            PROGRAMS=chip.cores,
+        )
+    _launch_rows(
+        plan,
+        kernels.normalise,
+        rows,
+        [inputs, scaled, exponentials],
+        [target, class_weight and plan.unit_stride(class_weight), sums, terms, firsts, losses, d_losses],
+        [d_losses.strides[0] if d_losses and d_losses.shape else 0, first_token, ignore_index, scale],
+        CLASSES=classes,
+        TILE=product.cols,
+    )
+
+
+def finish(
+    plan: Plan,
+    gradient: Buffer,
+    source: Buffer,
+    kept: Buffer | None,
+    target: Buffer,
+    terms: Buffer,
+    of_weight: bool,
+) -> None:
+    vectors = [kept and plan.unit_stride(kept), plan.unit_stride(target), terms]
+    _launch_rows(plan, kernels.finish, target.shape[0], [gradient, source], vectors, [], OF_WEIGHT=of_weight)
+
+
+def _launch_rows(
+    plan: Plan,
+    kernel: Any,
+    rows: int,
+    matrices: list[Any],
+    vectors: list[Buffer | None],
+    scalars: list[int | float],
+    **constants: Any,
+) -> None:
+    """A kernel that takes a token at a time. The first matrix is as wide as the hidden size."""
+    chip, hidden, itemsize = describe(plan.device), matrices[0].shape[1], matrices[0].dtype.itemsize
+    tile = plan_rows(
+        chip,
+        width=hidden,
+        max_rows=1,
+        row_stride=0,
+        element_bytes=itemsize,
+        live_copies=LIVE_COPIES,
+        thread_elements=THREAD_ELEMENTS,
+    )
+    vector = VECTOR_BYTES // itemsize
+    launch(
+        plan,
+        kernel,
+        grid=plan_grid(chip, rows),
+        warps=tile.warps,
+        pointers=[*matrices, *vectors],
+        scalars=[*(matrix.strides[0] // vector if matrix else 0 for matrix in matrices), rows, *scalars],
+        asserts=kernel is kernels.target_logits,
+        HIDDEN=hidden,
+        COLS=tile.cols,
+        VECTOR=vector,
+        **constants,
+    )
