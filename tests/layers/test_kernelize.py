@@ -75,7 +75,7 @@ def test_unusual_input_gives_what_it_gave(x):
 def test_optional_arguments_reach_the_layers_own_code(calls):
     class Gated(Norm):
         def forward(self, x, gate=None):
-            return super().forward(x if gate is None else x * functional.silu(gate))
+            return super().forward(x if gate is None else x * functional.relu(gate))
 
     model, untouched = twins(Gated())
     x, gate = torch.randn(2, WIDTH)

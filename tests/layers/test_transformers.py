@@ -3,7 +3,6 @@
 import copy
 import inspect
 import io
-from collections import Counter
 
 import pytest
 import torch
@@ -70,10 +69,9 @@ def test_generation(native_device, calls):
     assert calls["rope"] == 2 * 6
 
 
-def test_rotary_that_turns_the_other_way_is_reported_and_left():
-    model, untouched = twins(causal_lm("nanochat", layers=1))
-    assert Counter(entry.kind for entry in polykernel.report(model).skipped) == {"rope": 1, "activation": 1}
-    assert_agree(model, untouched)
+def test_rotary_that_turns_the_other_way_goes_on_doing_so(calls):
+    assert_agree(*twins(causal_lm("nanochat", layers=1)))
+    assert calls["rope"] == 1
 
 
 def test_only_the_instance_changes(calls):

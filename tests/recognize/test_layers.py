@@ -109,6 +109,7 @@ def written_out_layer_norm(self, x):
         (nn.LayerNorm(WIDTH), ("layer_norm", "weight", "bias", ("eps",))),
         (nn.LayerNorm(WIDTH, bias=False), ("layer_norm", "weight", None, ("eps",))),
         (nn.LayerNorm(WIDTH, elementwise_affine=False), ("layer_norm", None, None, ("eps",))),
+        (layer(lambda s, x: F.layer_norm(x, (WIDTH,), s.g + 1, s.b, s.e)), ("layer_norm", "g", "b", ("e",))),
         (layer(written_out_layer_norm), ("layer_norm", "g", "b", ("e",))),
     ],
 )
@@ -171,7 +172,28 @@ def overwrites_fp32_input(self, x):
     return wide.to(x.dtype) * self.g
 
 
+def hides_its_clamp(self, x):
+    try:
+        x = x.clamp(-1e4, 1e4)
+    except:  # noqa: E722
+        x = x * 1
+    return rms(x, self.e) * self.g
+
+
+def tries_a_sixth_axis(self, x):
+    try:
+        x = x * x.mean(5, keepdim=True)
+    except Exception:
+        x = x * 1
+    return rms(x, self.e) * self.g
+
+
 LOOK_ALIKES = {
+    "clamp behind a bare except": (hides_its_clamp, "clamp"),
+    "tries a sixth axis": (tries_a_sixth_axis, "IndexError"),
+    "branch on a fifth axis": (lambda s, x: x * 1 if x.shape[4:] else rms(x, s.e) * s.g, "shape"),
+    "activation up to some rank": (lambda s, x: x if x.shape[7:] else F.silu(x), "shape"),
+    "only the scale": (lambda s, x: (x.pow(2).mean(-1, True) + s.e).rsqrt(), "shaped like"),
     "clamp": (lambda s, x: rms(x.clamp(-1e4, 1e4), s.e) * s.g, "clamp"),
     "clamp in fp16": (
         lambda s, x: rms(x.clamp(-6e4, 6e4) if x.dtype == torch.half else x, s.e) * s.g,

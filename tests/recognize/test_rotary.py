@@ -48,14 +48,27 @@ def test_layouts(rotate, options, expected):
     assert len(found.dtypes) == 9
 
 
-def test_a_function_that_keeps_the_dtype_of_q_is_not_confirmed_where_the_operator_promotes():
-    found = Recognizer().rope(rotary(lambda x, cos, sin: whole(x.float(), cos, sin).to(x.dtype)), (), {})
-    assert (torch.bfloat16, torch.bfloat16) in found.dtypes
-    assert (torch.bfloat16, torch.float32) not in found.dtypes
+def test_a_function_is_not_confirmed_in_dtypes_where_its_result_has_another():
+    found = Recognizer().rope(rotary(lambda x, cos, sin: whole(x.float(), cos, sin)), (), {})
+    assert (torch.bfloat16, torch.float32) in found.dtypes
+    assert (torch.bfloat16, torch.bfloat16) not in found.dtypes
+
+
+def hides_its_clamp(x, cos, sin):
+    try:
+        x = x.clamp(-1e4, 1e4)
+    finally:
+        return whole(x, cos, sin)  # noqa: B012
 
 
 LOOK_ALIKES = {
-    "turns the other way": (lambda x, cos, sin: x * cos - halves(x) * sin, "layouts"),
+    "mirrors": (lambda x, cos, sin: halves(x) * sin - x * cos, "layouts"),
+    "second half of the tables": (
+        lambda x, *tables: whole(x, *(torch.cat([t.chunk(2, -1)[1]] * 2, -1) for t in tables)),
+        "layouts",
+    ),
+    "no gradient for the turn": (lambda x, cos, sin: x * cos + halves(x.detach()) * sin, "detach"),
+    "hides its clamp": (hides_its_clamp, "clamp"),
     "first row's positions": (lambda x, cos, sin: whole(x, cos[:1], sin[:1]), "layouts"),
     "scaled": (lambda x, cos, sin: whole(x, cos, sin) * 1.000001, "constant"),
     "clamped": (lambda x, cos, sin: whole(x, cos, sin).clamp(-1e4, 1e4), "clamp"),
@@ -66,8 +79,13 @@ LOOK_ALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_look_alikes(name):
+@pytest.mark.parametrize("single", [False, True])
+def test_look_alikes(name, single):
     rotate, cause = LOOK_ALIKES[name]
-    found = Recognizer().rope(rotary(rotate), (), {})
+
+    def turn_one(x, cos, sin):
+        return rotate(x, cos.unsqueeze(1), sin.unsqueeze(1))
+
+    found = Recognizer().rope(turn_one if single else rotary(rotate), (), {}, (None,) * (3 if single else 4))
     assert isinstance(found, Unrecognized)
     assert cause in found.reason

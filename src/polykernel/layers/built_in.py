@@ -19,7 +19,7 @@ from torch.nn.modules.module import (
 
 from .. import ops
 from ..ops._operator import widens_under_autocast
-from ..recognize import Activation, Formula, Norm, facts_hold, read
+from ..recognize import Activation, ComposedNorm, Formula, Norm, compose, facts_hold, read
 
 # Below this many elements a launch costs more than the work, and torch's own call from C++ is the cheapest.
 SMALL_INPUT = 1 << 20
@@ -40,6 +40,30 @@ class RMSNorm(nn.Module):
         return type(self).forward(self, *args, **kwargs)
 
 
+class ComposedRMSNorm(nn.Module):
+    """Stands in for RMSNorm where the formula has a gate or groups."""
+
+    can_torch_compile = True
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        norm: ComposedNorm | None = _formula_for(self, args[:1], {})
+        if (
+            norm is not None
+            and len(args) + len(kwargs) <= 1 + bool(norm.gate)
+            and kwargs.keys() <= {norm.gate}
+        ):
+            x, gate = args[0], args[1] if len(args) > 1 else kwargs.get(norm.gate or "")
+            found = norm_arguments(self, norm, x, x.dtype)
+            gate_fits = gate is None or (is_dense(gate) and gate.shape == x.shape and is_row_major(gate))
+            if found is not None and gate_fits and is_row_major(x):
+                weight, eps, _ = found
+                dtypes = (x.dtype, (x if weight is None else weight).dtype)
+                dtype = norm.results.get(dtypes if gate is None else (*dtypes, gate.dtype))
+                if dtype is not None:
+                    return compose(ops, norm, x, gate, weight, eps, dtype)
+        return type(self).forward(self, *args, **kwargs)
+
+
 class LayerNorm(nn.Module):
     can_torch_compile = True
 
@@ -49,7 +73,7 @@ class LayerNorm(nn.Module):
             found = norm_arguments(self, norm, x := args[0], x.dtype)
             bias = getattr(self, norm.bias) if norm.bias else None
             if found is not None and is_row_major(x) and (not norm.bias or _is_like(bias, found[0], x)):
-                return ops.layer_norm(x, found[0], bias, found[1])
+                return ops.layer_norm(x, found[0] + norm.offset if norm.offset else found[0], bias, found[1])
         return type(self).forward(self, *args, **kwargs)
 
 
@@ -75,7 +99,7 @@ BUILT_IN_LAYERS: dict[str, type] = {"rms_norm": RMSNorm, "layer_norm": LayerNorm
 def norm_arguments(module: Any, norm: Norm, x: Tensor, dtype: torch.dtype) -> tuple[Any, float, str] | None:
     """The weight, eps and casting for an input shaped like `x`, or None if the formula does not cover it."""
     shape, width = x.shape, norm.width
-    if len(shape) == 0 or (width is not None and shape[-1] != width):
+    if not 0 < len(shape) <= norm.highest_rank or (width is not None and shape[-1] != width):
         return None
     weight = None
     dtypes = (dtype, dtype)
@@ -93,7 +117,7 @@ def norm_arguments(module: Any, norm: Norm, x: Tensor, dtype: torch.dtype) -> tu
     if norm.facts and not is_unchanged(module, norm):
         return None
     # The operator treats autocast as torch's layer_norm does, and a norm that is written out may differ.
-    unlike_operator = norm.widens if norm.kind == "rms_norm" else not norm.single_call
+    unlike_operator = not norm.single_call if norm.kind == "layer_norm" else norm.widens
     if unlike_operator and dtype != torch.float32 and widens_under_autocast(x):
         return None
     return weight, eps, "gemma" if dtypes in norm.rounds_once else "llama"

@@ -6,18 +6,20 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..recognize import Formula, Norm, Recognizer, Unrecognized, candidate_kind
+from ..recognize import ComposedNorm, Formula, Norm, Recognizer, Unrecognized, candidate_kind
 from .binding import free_slot
+from .built_in import ComposedRMSNorm
 from .forwards import forward_function
 from .mapping import Request, is_mapped
 from .marks import Mark, mark_of
 from .mode import KernelizeFallback
 from .record import Outcome, Record
+from .repository import BuiltIn, load_kernel
 from .rewrite import Edit, Finding, Scope, children_with_overwritten_input, examine_forward
 
 _TAKEN = "the instance has a forward of its own, which would be lost"
 _OVERWRITTEN = "its parent changes its input in place, which the kernel would save for backward"
-_NOT_WHOLE = "the mapped kernel would replace the whole forward, which does more than that"
+_COMPOSED = "it has a gate or groups, which the mapped kernel would not know of"
 
 
 def plan_model(requests: Mapping[nn.Module, Request]) -> list[Record]:
@@ -26,7 +28,7 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> list[Record]:
     for child in (child for module in requests for child in children_with_overwritten_input(module)):
         # In half precision a written-out norm saves its own widened copy, and so allows this.
         if isinstance(norm := plans[child].formula, Norm) and not norm.single_call:
-            plans[child] = _skip(child, norm.kind, _OVERWRITTEN)
+            plans[child] = _skip(child, _layer_name(norm), _OVERWRITTEN)
     formulas = {module: plan.formula for module, plan in plans.items() if plan.formula}
     for module, plan in plans.items():
         if plan.recipe is None and not _is_reserved(mark_of(module)):
@@ -54,7 +56,7 @@ def _plan_layer(module: nn.Module, request: Request, recognizer: Recognizer) -> 
     kind = candidate_kind(module)
     found = recognizer.layer(module) if kind else None
     if isinstance(found, Formula):
-        return _plan_named(module, found.kind, request, recognizer)
+        return _plan_named(module, _layer_name(found), request, recognizer)
     if mark and own_mark:
         return _plan_named(module, mark.name, request, recognizer)
     return _skip(module, kind, found.reason) if kind and found else Record(module, [], [])
@@ -67,16 +69,23 @@ def _plan_named(module: nn.Module, name: str, request: Request, recognizer: Reco
     if free_slot(module) is None:
         return _skip(module, name, _TAKEN)
     if not kernel.built_in:
+        if name == "rms_norm" and isinstance(recognizer.layer(module), ComposedNorm):
+            return _skip(module, name, _COMPOSED)
         kernel.require_signature(type(module).forward, method=True)
         return Record(module, [Outcome(name, True, str(kernel), built_in=False)], [], recipe=kernel)
     # A mark is somebody's word. The built-in layers go by what the module computes.
     found = recognizer.layer(module)
-    if isinstance(found, Unrecognized) or found.kind != name:
+    if isinstance(found, Unrecognized) or _layer_name(found) != name:
         return _skip(
-            module, name, found.reason if isinstance(found, Unrecognized) else f"it computes {found.kind}"
+            module,
+            name,
+            found.reason if isinstance(found, Unrecognized) else f"it computes {_layer_name(found)}",
         )
-    optional = len(inspect.signature(type(module).forward).parameters) > 2
-    reason = "only for calls with one argument" if optional else ""
+    gated = isinstance(found, ComposedNorm) and found.gate is not None
+    optional = len(inspect.signature(type(module).forward).parameters) > 2 + gated
+    reason = f"only for calls with {'an input and a gate' if gated else 'one argument'}" if optional else ""
+    if isinstance(found, ComposedNorm):
+        kernel = load_kernel(BuiltIn(ComposedRMSNorm))
     return Record(module, [Outcome(name, True, reason)], [], formula=found, recipe=kernel)
 
 
@@ -92,7 +101,7 @@ def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], reques
             if isinstance(kernel, str):
                 edit, reason = None, kernel
             elif not kernel.built_in and finding.function is None and not finding.is_whole_forward:
-                edit, reason = None, _NOT_WHOLE
+                edit, reason = None, finding.why_not_mapped
             elif not kernel.built_in:
                 outcome = Outcome(finding.kind, True, str(kernel), built_in=False)
                 if finding.function is None:
@@ -110,6 +119,10 @@ def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], reques
         if finding.child is not None and (edit is not None or finding.kind is None):
             plan.notes.append((finding.child, finding.note if edit else f"not {finding.note}: {reason}"))
     plan.recipe = tuple(edits) or None
+
+
+def _layer_name(formula: Formula) -> str:
+    return "rms_norm" if isinstance(formula, ComposedNorm) else formula.kind
 
 
 def _skip(module: nn.Module, kind: str, reason: str) -> Record:

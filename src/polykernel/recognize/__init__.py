@@ -1,17 +1,22 @@
 """Which known formula a module or function computes: trace it, match the trace, confirm with numbers."""
 
 from .attributes import facts_hold, read
-from .formulas import Activation, Formula, Norm, Rope, Unrecognized
+from .composition import compose
+from .formulas import Activation, ComposedNorm, Formula, Norm, Rope, Unrecognized
 from .recognizer import Recognizer, candidate_kind
+from .rotation import rotate
 
 __all__ = [
     "Activation",
+    "ComposedNorm",
     "Formula",
     "Norm",
     "Recognizer",
     "Rope",
     "Unrecognized",
     "candidate_kind",
+    "compose",
     "facts_hold",
     "read",
+    "rotate",
 ]

@@ -5,7 +5,7 @@ import torch
 from ..ops.activation import reference
 from .algebra import symbol
 from .conditions import DTYPES
-from .formulas import Activation, Refusal
+from .formulas import ANY_RANK, Activation, Refusal
 from .meanings import gelu, silu
 from .probe import INPUT, Probe, Trace
 
@@ -24,7 +24,9 @@ def match_activation(probe: Probe, trace: Trace) -> Activation:
     operator = _OPERATORS[trace.key]
     function = getattr(reference, operator)
     for dtype in DTYPES:
-        probe.require_same(trace, (dtype, dtype))
+        probe.require_same(trace.key, (dtype, dtype))
+    if probe.highest_rank != ANY_RANK:
+        raise Refusal("what it computes depends on the input's shape")
     dtypes = tuple(
         dtype for dtype in DTYPES if probe.distances((dtype, dtype), [lambda x, _: function(x)])[0] <= 1
     )

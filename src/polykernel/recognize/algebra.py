@@ -62,9 +62,10 @@ class Expression:
         """An elementwise function of this expression."""
         return _atom((function, self.key()), 1)
 
-    def mean(self) -> Expression:
-        """The mean over the last dimension, which is kept."""
-        return Expression((frozenset({(("mean", term), 1)}), factor) for term, factor in self.terms.items())
+    def mean(self, group: int | None = None) -> Expression:
+        """The mean of each row, or of each `group` of its elements."""
+        terms = self.terms.items()
+        return Expression((frozenset({(("mean", group, term), 1)}), factor) for term, factor in terms)
 
 
 def symbol(name: str) -> Expression:

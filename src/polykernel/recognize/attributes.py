@@ -48,6 +48,7 @@ class Reads:
     settings: dict[Path, Any] = field(default_factory=dict)
     tensors: dict[str, None] = field(default_factory=dict)
     methods: dict[str, None] = field(default_factory=dict)
+    overridden: set[Path] = field(default_factory=set)
 
     def paths(self) -> list[Path]:
         return [*self.settings, *((name,) for name in (*self.tensors, *self.methods))]
@@ -63,6 +64,7 @@ def stand_in(
         if name == "__class__":  # For isinstance and super.
             return type(owner)
         if path in overrides:
+            reads.overridden.add(path)
             return overrides[path]
         if owner is module and isinstance(found := inspect.getattr_static(module, name, None), property):
             require_pure(found.fget, type(module))

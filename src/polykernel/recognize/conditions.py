@@ -18,14 +18,18 @@ DTYPE_PAIRS = tuple(sorted(product(DTYPES, DTYPES), key=lambda pair: pair[0] != 
 class SampleError(Refusal):
     """The examined code does not accept a sample."""
 
+    @classmethod
+    def of(cls, error: Exception) -> "SampleError":
+        message = str(error).partition("\n")[0]
+        return cls(f"on a sample input it raises {type(error).__name__}: {message}")
+
 
 @contextmanager
 def errors_as_refusals() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        message = str(error).partition("\n")[0]
-        raise SampleError(f"on a sample input it raises {type(error).__name__}: {message}") from error
+        raise SampleError.of(error) from error
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """What recognition finds. Each result also says for which calls it was shown to hold."""
 
-from dataclasses import dataclass
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,10 +10,18 @@ import torch
 # Attribute names that lead from a module to a value, such as ("config", "eps").
 Path = tuple[str, ...]
 DtypePairs = tuple[tuple[torch.dtype, torch.dtype], ...]
+ANY_RANK = 1 << 16
+
+
+RAISED = threading.local()  # Has the `latest` refusal, which even a bare `except` cannot hide.
 
 
 class Refusal(BaseException):
     """Ends a recognition with its reason. It passes through the examined code's `except Exception`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        RAISED.latest = self
 
 
 @dataclass(frozen=True)
@@ -57,14 +67,49 @@ class Norm(Formula):
     # The (input, parameter) dtypes that were confirmed, and those among them that round as "gemma".
     dtypes: DtypePairs = ()
     rounds_once: DtypePairs = ()
+    # Code that can tell its input's rank is known only for the ranks that were traced.
+    highest_rank: int = ANY_RANK
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComposedNorm(Norm):
+    """An RMS norm with a gate, or of each `group` elements of a row, which takes several operators."""
+
+    kind: str = "composed_norm"
+    group: int | None = None
+    gate: str | None = None  # The name of the forward's second parameter.
+    activation: str = ""  # "silu" or "sigmoid".
+    gates_input: bool = False  # Whether the gate comes before the norm.
+    # The result's dtype for each confirmed (input, weight) and (input, weight, gate).
+    results: Mapping[tuple[torch.dtype, ...], torch.dtype] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """A function of (q, k, cos, sin). `partial` says that it accepts tables narrower than the heads."""
+    """A function of `rotated` tensors and two tables. The defaults describe the operator itself."""
 
-    interleaved: bool
-    partial: bool
+    rotated: int = 2
+    interleaved: bool = False
+    # Whether it accepts tables narrower than the heads, and whether it then turns their last elements.
+    partial: bool = False
+    trailing: bool = False
+    # What the tables have an entry for: "elements", "pairs", or pairs in their "first half".
+    tables: str = "elements"
+    sin_first: bool = False
+    backwards: bool = False
+    # Whether it takes neighbours as pairs, and returns them as halves.
+    separates: bool = False
+    # Whether its results always have their inputs' dtype, and whether they are always contiguous.
+    keeps_dtype: bool = False
+    contiguous: bool = False
     # The confirmed (dimensions of q, unsqueeze_dim) and (q, cos) dtypes.
-    layouts: tuple[tuple[int, int], ...]
-    dtypes: DtypePairs
+    layouts: tuple[tuple[int, int], ...] = ()
+    dtypes: DtypePairs = ()
+
+    def is_standard(self) -> bool:
+        """Whether the tensors mean what they mean to the operator."""
+        return (
+            self.rotated == 2
+            and self.tables == "elements"
+            and not (self.sin_first or self.backwards or self.separates or self.trailing)
+        )

@@ -24,10 +24,10 @@ def gelu(x: Expression, approximate: str = "none") -> Expression:
     return x * 0.5 * (((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)).through("tanh") + 1)
 
 
-def normalized(x: Expression, eps: float, *, centered: bool) -> Expression:
+def normalized(x: Expression, eps: float, *, centered: bool, group: int | None = None) -> Expression:
     if centered:
-        x = x - x.mean()
-    return x * ((x * x).mean() + eps) ** -0.5
+        x = x - x.mean(group)
+    return x * ((x * x).mean(group) + eps) ** -0.5
 
 
 _ELEMENTWISE: dict[str, Callable[..., Expression]] = {
@@ -50,12 +50,12 @@ _ELEMENTWISE: dict[str, Callable[..., Expression]] = {
     "gelu": gelu,
 }
 ROW_OPERATIONS = frozenset({"mean", "sum", "var", "rms_norm", "layer_norm"})
-OPERATIONS = ROW_OPERATIONS | _ELEMENTWISE.keys()
+RESHAPES = frozenset({"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"})
+OPERATIONS = ROW_OPERATIONS | RESHAPES | _ELEMENTWISE.keys()
 
 
-def expression_of(output: Node, shape: Sequence[int]) -> Expression:
-    """The normal form of a trace whose input had `shape`."""
-    rows = _RowOperations(shape)
+def expression_of(output: Node, width: int) -> Expression:
+    """The normal form of a trace whose input's rows had `width` elements."""
     known: dict[Node, Expression] = {}
 
     def evaluate(value: Any) -> Any:
@@ -68,9 +68,14 @@ def expression_of(output: Node, shape: Sequence[int]) -> Expression:
     def apply(node: Node) -> Any:
         if node.operation == "input":
             return symbol(node.args[0])
-        if node.operation in CASTS:
+        if not node.args:
+            raise Refusal(f"it calls {node.operation} with unusual arguments")
+        if node.operation in RESHAPES and not _regroups(node.args[0].shape, node.shape, width):
+            raise Refusal("it reshapes other than by cutting rows into groups")
+        if node.operation in CASTS or node.operation in RESHAPES:
             return evaluate(node.args[0])
-        meaning = _ELEMENTWISE.get(node.operation) or getattr(rows, node.operation)
+        meaning = _ELEMENTWISE.get(node.operation)
+        meaning = meaning or getattr(_RowOperations(node.args[0].shape, width), node.operation)
         args, kwargs = map(evaluate, node.args), {key: evaluate(arg) for key, arg in node.kwargs.items()}
         try:
             return meaning(*args, **kwargs)
@@ -81,10 +86,19 @@ def expression_of(output: Node, shape: Sequence[int]) -> Expression:
     return result
 
 
+def _regroups(before: Sequence[int], after: Sequence[int], width: int) -> bool:
+    """Whether a reshape at most cuts each row into groups, or joins them again."""
+    rows, groups = sorted((tuple(before), tuple(after)), key=len)
+    return rows == groups or (
+        rows == (*groups[:-2], width) and len(groups) == len(rows) + 1 and groups[-1] > 1
+    )
+
+
 class _RowOperations:
     """The parameters are named as torch names them."""
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], width: int) -> None:
+        self._group = None if shape[-1] == width else shape[-1]
         self._width = shape[-1]
         self._last = (-1, len(shape) - 1)
 
@@ -92,7 +106,7 @@ class _RowOperations:
         dims = dim if isinstance(dim, (tuple, list)) else [dim]
         if len(dims) != 1 or dims[0] not in self._last or not keepdim:
             raise Refusal("it reduces other than over the last dimension with keepdim")
-        return x.mean()
+        return x.mean(self._group)
 
     def sum(self, x: Expression, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Expression:
         return self.mean(x, dim, keepdim) * self._width
@@ -107,18 +121,19 @@ class _RowOperations:
     ) -> Expression:
         if unbiased and correction:
             raise Refusal("it uses the unbiased variance")
-        return self.mean((x - x.mean()) ** 2, dim, keepdim)
+        return self.mean((x - x.mean(self._group)) ** 2, dim, keepdim)
 
     def rms_norm(
         self, x: Expression, normalized_shape: Any, weight: Any = None, eps: Any = None
     ) -> Expression:
-        normed = normalized(x, DEFAULT_RMS_EPS if eps is None else eps, centered=False)
+        normed = normalized(x, DEFAULT_RMS_EPS if eps is None else eps, centered=False, group=self._group)
         return self._affine(normed, normalized_shape, weight, None)
 
     def layer_norm(
         self, x: Expression, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Expression:
-        return self._affine(normalized(x, eps, centered=True), normalized_shape, weight, bias)
+        normed = normalized(x, eps, centered=True, group=self._group)
+        return self._affine(normed, normalized_shape, weight, bias)
 
     def _affine(self, normed: Expression, normalized_shape: Any, weight: Any, bias: Any) -> Expression:
         if len(normalized_shape) != 1:

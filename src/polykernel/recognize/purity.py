@@ -22,6 +22,10 @@ _STATEFUL = re.compile(
 _WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 
 
+class Checked:
+    """An object that refuses, as it is used, whatever would not be pure."""
+
+
 def is_constant(value: object) -> bool:
     if isinstance(value, tuple):
         return all(is_constant(item) for item in value)
@@ -34,7 +38,7 @@ def require_pure(function: Any, owner: type | None = None) -> None:
 
 
 def _check_value(name: str, value: Any, owner: type | None, seen: set[int]) -> None:
-    if id(value) in seen or is_constant(value):
+    if id(value) in seen or is_constant(value) or isinstance(value, Checked):
         return
     seen.add(id(value))
     if callable(value) and _STATEFUL.fullmatch(str(getattr(value, "__name__", ""))):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
@@ -10,13 +11,15 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .activations import match_activation
-from .attributes import read, summarize
+from .attributes import Reads, read, summarize
+from .composed_norms import match_composed_norm
 from .conditions import isolated
-from .formulas import Activation, Formula, Norm, Path, Refusal, Rope, Unrecognized
+from .formulas import ANY_RANK, Activation, Formula, Norm, Path, Refusal, Rope, Unrecognized
 from .meanings import ROW_OPERATIONS
 from .norms import match_norm
 from .probe import Probe, own_tensors
 from .purity import require_pure
+from .registries import with_checked_registries
 from .rope import match_rope
 
 Result = TypeVar("Result")
@@ -37,9 +40,10 @@ def candidate_kind(module: nn.Module) -> str | None:
         return "layer_norm" if "rms" not in name and "layer" in name else "rms_norm"
     if any(tensor.dim() > 1 for tensor in tensors) or any(True for _ in module.children()):
         return None
-    if _required_arguments(cls.forward) != 2:
-        return None
-    return "rms_norm" if any(tensor.numel() > 1 for tensor in tensors) else "activation"
+    required = _required_arguments(cls.forward)
+    if any(tensor.numel() > 1 for tensor in tensors):
+        return "rms_norm" if required == 2 or (required == 3 and module._parameters) else None
+    return "activation" if required == 2 else None
 
 
 class Recognizer:
@@ -50,7 +54,7 @@ class Recognizer:
         self._functions: dict[Hashable, Any] = {}
 
     def layer(self, module: nn.Module) -> Formula | Unrecognized:
-        """What the forward of the module's class computes when it is given one tensor."""
+        """What the forward of the module's class computes when it is given one tensor, or that and a gate."""
         width = _width(module)
         findings = self._layers.setdefault((type(module), width), [])
         finding = next((finding for finding in findings if finding.covers(module)), None)
@@ -71,15 +75,24 @@ class Recognizer:
         return self._once((Activation, function, *options.items()), match)
 
     def rope(
-        self, function: Callable[..., Any], extra: tuple[Any, ...], options: Mapping[str, Any]
+        self,
+        function: Callable[..., Any],
+        extra: tuple[Any, ...],
+        options: Mapping[str, Any],
+        names: tuple[str | None, ...] = (None,) * 4,
     ) -> Rope | Unrecognized:
-        """What `function(q, k, cos, sin, *extra, **options)` computes."""
+        """What `function(*tensors, *extra, **options)` computes. `names` are the tensors' keywords."""
+
+        def call(*tensors: Any) -> Any:
+            positional = names.count(None)
+            named: dict[Any, Any] = dict(zip(names[positional:], tensors[positional:], strict=True))
+            return function(*tensors[:positional], *extra, **named, **options)
 
         def match() -> Rope:
             require_pure(function)
-            return match_rope(lambda *tensors: function(*tensors, *extra, **options))
+            return match_rope(call, rotated=len(names) - 2)
 
-        return self._once((Rope, function, extra, *options.items()), match)
+        return self._once((Rope, function, names, extra, *options.items()), match)
 
     def _once(self, key: Hashable, match: Callable[[], Result]) -> Result | Unrecognized:
         if key not in self._functions:
@@ -92,11 +105,11 @@ class _Finding:
     """One examination. It holds for every module of the class that answers the same to what was asked."""
 
     def __init__(self, module: nn.Module, width: int | None) -> None:
-        probe = Probe(module, type(module).forward, width)
-        self._result = _attempt(partial(_match_layer, probe))
-        self._summaries = {path: summarize(module, path) for path in probe.reads.paths()}
+        reads = Reads()
+        self._result = _attempt(partial(_match_layer, module, width, reads))
+        self._summaries = {path: summarize(module, path) for path in reads.paths()}
         eps = self._result.eps if isinstance(self._result, Norm) else None
-        self._fact_paths: list[Path] = [path for path in probe.reads.settings if path != eps]
+        self._fact_paths: list[Path] = [path for path in reads.settings if path != eps]
 
     def covers(self, module: nn.Module) -> bool:
         return all(summarize(module, path) == summary for path, summary in self._summaries.items())
@@ -116,16 +129,41 @@ def _attempt(match: Callable[[], Result]) -> Result | Unrecognized:
         return Unrecognized(str(refusal))
 
 
-def _match_layer(probe: Probe) -> Formula:
-    cls = type(probe.module)
-    if _required_arguments(cls.forward) != 2:
-        raise Refusal("its forward does not take one input")
-    require_pure(cls.forward, cls)
+def _match_layer(module: nn.Module, width: int | None, reads: Reads) -> Formula:
+    cls = type(module)
+    required, gate = _required_arguments(cls.forward), _second_input(cls.forward)
+    if required != 2 and not (required == 3 and gate):
+        raise Refusal("its forward does not take one input, or one and a gate")
+    require_pure(forward := with_checked_registries(cls.forward), cls)
+    if gate:
+        # An optional argument that is no gate leaves the calls without it.
+        with suppress(*([Refusal] if required == 2 else [])):
+            probe = Probe(module, forward, width, gate, reads)
+            return match_composed_norm(probe, probe.trace())
+    probe = Probe(module, forward, width, reads=reads)
     trace = probe.trace()
-    if any(call.operation in ROW_OPERATIONS for call in trace.calls):
-        return match_norm(probe, trace)
-    probe.width = None  # An activation must hold at any width.
-    return match_activation(probe, trace)
+    if not any(call.operation in ROW_OPERATIONS for call in trace.calls):
+        probe.width = None  # An activation must hold at any width.
+        return match_activation(probe, trace)
+    norm = match_norm(probe, trace) or match_composed_norm(probe, trace)
+    # The module may have a vector that its code ignores, along with its size.
+    fixes_width = (
+        reads.tensors
+        or norm.highest_rank != ANY_RANK
+        or any(call.operation.endswith("_norm") for call in trace.calls)
+    )
+    return norm if fixes_width else replace(norm, width=None)
+
+
+def _second_input(forward: object) -> str | None:
+    """The name of the parameter after the input, if it could be a gate."""
+    if not isinstance(forward, FunctionType):
+        return None
+    for parameter in list(inspect.signature(forward).parameters.values())[2:3]:
+        could_be_tensor = parameter.default is None or parameter.default is parameter.empty
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and could_be_tensor:
+            return parameter.name
+    return None
 
 
 def _width(module: nn.Module) -> int | None:

@@ -1,10 +1,12 @@
-"""Matching a function of (q, k, cos, sin) to rotary position embedding.
+"""Matching a function of one or two tensors and two tables to rotary position embedding.
 
 The function may only move, negate, add and multiply its tensors. It is then a polynomial, and two polynomials
 that agree on random inputs are the same: there are no rare inputs on which they could differ.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -17,77 +19,116 @@ from . import numbers
 from .conditions import DTYPE_PAIRS, SampleError, errors_as_refusals
 from .formulas import Refusal, Rope
 from .probe import Dtypes
+from .rotation import rotate
 from .tracer import Node, Tracer
 
 _ARITHMETIC = {"add", "sub", "mul", "neg"}
 _MOVES = {"getitem", "cat", "concat", "stack", "chunk", "split", "unbind", "unsqueeze", "transpose"}
-_RESHAPES = {"view", "reshape", "flatten", "unflatten", "repeat_interleave"}
+_RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "repeat_interleave"}
 _OPERATIONS = _ARITHMETIC | _MOVES | _RESHAPES
 
 _FP32 = (torch.float32, torch.float32)
 _LAYOUTS = ((4, 1), (4, 2), (3, 1))  # Dimensions of q, and unsqueeze_dim.
+# The batch, the tables' batch, the length, the rotated elements, and the heads of q and of k.
+_SIZES = ((5, 5, 7, 12, (6, 9)), (2, 1, 1, 10, (3, 3)))
+_PASSED = 6  # The elements of each head beyond the tables, in the samples of a partial rotation.
 # A fixed index larger than this could lie beyond the samples and yet cut into a real input.
 _LARGEST_INDEX = 4
+_BOTH = (False, True)
+_PAIRINGS = ((False, False), (True, False), (False, True))  # Of `interleaved` and `separates`.
 
 Layout = tuple[int, int]
 
 
-def match_rope(function: Callable[..., Any]) -> Rope:
-    def agrees(layout: Layout, interleaved: bool, dtypes: Dtypes = _FP32, passed: int = 0) -> bool:
-        try:
-            return _agrees(function, layout, interleaved, dtypes, passed)
-        except SampleError:
-            return False
-
-    found = [variant for variant in product(_LAYOUTS, (False, True)) if agrees(*variant)]
-    if not found:
+def match_rope(function: Callable[..., Any], rotated: int) -> Rope:
+    """`function` takes `rotated` tensors and then the two tables."""
+    rope = next(_guesses(function, rotated), None)
+    if rope is None:
         raise Refusal("it is not one of the known rotary layouts")
-    interleaved = found[0][1]
-    layouts = tuple(layout for layout, pairs_neighbours in found if pairs_neighbours == interleaved)
-    dtypes = [pair for pair in DTYPE_PAIRS if all(agrees(layout, interleaved, pair) for layout in layouts)]
-    return Rope(
-        interleaved=interleaved,
-        partial=all(agrees(layout, interleaved, pair, passed=6) for layout in layouts for pair in dtypes),
-        layouts=layouts,
-        dtypes=tuple(dtypes),
-    )
+    agrees = partial(_agrees, function)
+    layouts = tuple(layout for layout in _LAYOUTS if agrees(rope, layout, _FP32))
+    if not layouts:
+        raise Refusal("it is not one of the known rotary layouts")
+    narrow = (torch.bfloat16, torch.float32)
+    if not agrees(rope, layouts[0], narrow):
+        rope = replace(rope, keeps_dtype=agrees(replace(rope, keeps_dtype=True), layouts[0], narrow))
+    dtypes = tuple(pair for pair in DTYPE_PAIRS if all(agrees(rope, layout, pair) for layout in layouts))
+    rope = replace(rope, layouts=layouts, dtypes=dtypes, contiguous=_concatenates(function, rope, layouts[0]))
+    for wider in (replace(rope, partial=True), replace(rope, partial=True, trailing=True)):
+        if all(agrees(wider, layout, pair, _PASSED) for layout in layouts for pair in dtypes):
+            return wider
+    return rope
+
+
+def _guesses(function: Callable[..., Any], rotated: int) -> Iterator[Rope]:
+    """The layouts that give the function's values on one sample, the plainest first."""
+    for layout, tables in product(_LAYOUTS, ("elements", "first half", "pairs")):
+        rope = Rope(rotated=rotated, tables=tables)
+        inputs = _sample(rope, layout, _FP32, _SIZES[0])
+        with suppress(SampleError), errors_as_refusals():
+            actual = _as_list(_traced(function, inputs))
+            for sin_first, backwards, (interleaved, separates) in product(_BOTH, _BOTH, _PAIRINGS):
+                guess = replace(
+                    rope,
+                    sin_first=sin_first,
+                    backwards=backwards,
+                    interleaved=interleaved,
+                    separates=separates,
+                )
+                with torch.no_grad():
+                    distance = numbers.distance(actual, _as_list(_expected(guess, layout, inputs)))
+                if distance <= 1:
+                    yield guess
 
 
 def _agrees(
-    function: Callable[..., Any], layout: Layout, interleaved: bool, dtypes: Dtypes, passed: int
+    function: Callable[..., Any], rope: Rope, layout: Layout, dtypes: Dtypes, passed: int = 0
 ) -> bool:
-    """`passed` is how many elements of each head lie beyond the tables."""
-    rotate = partial(reference.rope, unsqueeze_dim=layout[1], interleaved=interleaved)
-    for inputs in _samples(layout, dtypes, passed):
-        with errors_as_refusals():
-            _require_polynomial(function, inputs)
-            actual = numbers.evaluate(partial(function, *inputs), inputs)
-            expected = numbers.evaluate(partial(rotate, *inputs), inputs)
+    for sizes in _SIZES:
+        inputs = _sample(rope, layout, dtypes, sizes, passed)
+        try:
+            with errors_as_refusals():
+                actual = numbers.evaluate(partial(_traced, function, inputs), inputs)
+                expected = numbers.evaluate(partial(_expected, rope, layout, inputs), inputs)
+        except SampleError:
+            return False
         if numbers.distance(actual, expected) > 1:
             return False
     return True
 
 
-def _samples(layout: Layout, dtypes: Dtypes, passed: int) -> Iterator[list[Tensor]]:
-    dimensions, heads_axis = layout
-    for batch, table_batch, length, rotary, heads in ((5, 5, 7, 12, (6, 9)), (2, 1, 1, 10, (3, 3))):
-        leading, table = ([batch, length], [table_batch, length]) if dimensions == 4 else ([length], [length])
-        shapes = [[*leading[:heads_axis], count, *leading[heads_axis:], rotary + passed] for count in heads]
-        yield [
-            *(numbers.sample(shape, dtypes[0], seed) for seed, shape in enumerate(shapes)),
-            *(numbers.sample([*table, rotary], dtypes[1], seed) for seed in (2, 3)),
-        ]
+def _expected(rope: Rope, layout: Layout, inputs: Sequence[Tensor]) -> numbers.Outputs:
+    return rotate(reference.rope, rope, layout[1], inputs)
 
 
-def _require_polynomial(function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+def _concatenates(function: Callable[..., Any], rope: Rope, layout: Layout) -> bool:
+    """Whether transposed heads come out contiguous, which a later `view` may rely on."""
+    inputs = _sample(rope, layout, _FP32, _SIZES[0])
+    heads = [x.transpose(-2, -3).contiguous().transpose(-2, -3) for x in inputs[:-2]]
+    return any(result.is_contiguous() for result in _as_list(function(*heads, *inputs[-2:])))
+
+
+def _sample(rope: Rope, layout: Layout, dtypes: Dtypes, sizes: Any, passed: int = 0) -> list[Tensor]:
+    (dimensions, heads_axis), (batch, table_batch, length, rotary, heads) = layout, sizes
+    leading, table = ([batch, length], [table_batch, length]) if dimensions == 4 else ([length], [length])
+    shapes = [[*leading[:heads_axis], count, *leading[heads_axis:], rotary + passed] for count in heads]
+    entries = rotary // 2 if rope.tables == "pairs" else rotary
+    return [
+        *(numbers.sample(shape, dtypes[0], seed) for seed, shape in enumerate(shapes[: rope.rotated])),
+        *(numbers.sample([*table, entries], dtypes[1], seed) for seed in (2, 3)),
+    ]
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> numbers.Outputs:
+    """The function's result, provided that it is a polynomial."""
     tracer = Tracer(_OPERATIONS, [tensor.dtype for tensor in inputs], width=None)
-    for name, tensor in zip(("q", "k", "cos", "sin"), inputs, strict=True):
-        tracer.add_input(name, tensor)
+    for index, tensor in enumerate(inputs):
+        tracer.add_input(str(index), tensor)
     with tracer:
-        outputs = function(*inputs)
-    if not isinstance(outputs, tuple):
-        raise Refusal("it does not return a tuple")
-    for output in outputs:
+        result: numbers.Outputs = function(*inputs)
+    if type(result) is not (tuple if len(inputs) == 4 else Tensor):
+        raise Refusal("it does not return the tensors that it is given to turn")
+    for output in _as_list(result):
         tracer.node_of(output)
     for call in tracer.calls:
         if call.operation in _ARITHMETIC and (
@@ -96,3 +137,8 @@ def _require_polynomial(function: Callable[..., Any], inputs: Sequence[Tensor]) 
             raise Refusal("it scales or shifts by a constant")
     if tracer.largest_fixed_integer > _LARGEST_INDEX:
         raise Refusal("it has a fixed size")
+    return result
+
+
+def _as_list(outputs: numbers.Outputs) -> list[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)

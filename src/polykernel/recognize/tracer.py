@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .formulas import Refusal
+from .conditions import SampleError
+from .formulas import RAISED, Refusal
 from .sizes import Size, plain
 
 CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone"})
@@ -35,6 +36,7 @@ class Node:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     widens: bool = False
+    shape: tuple[int, ...] = ()  # Of the result.
 
 
 class Tracer(TorchFunctionMode):
@@ -47,13 +49,14 @@ class Tracer(TorchFunctionMode):
         self.calls: list[Node] = []
         # The largest integer argument that was not computed from a size.
         self.largest_fixed_integer = 0
+        self.read_sizes = False
         self._operations = operations
         self._dtypes = {*dtypes, torch.float32}
         self._width = width
         self._nodes: dict[int, tuple[Tensor, Node]] = {}  # Holding the tensor keeps its id from being reused.
 
     def add_input(self, name: str, tensor: Tensor) -> Tensor:
-        self._nodes[id(tensor)] = tensor, Node("input", (name,))
+        self._nodes[id(tensor)] = tensor, Node("input", (name,), shape=tensor.shape)
         return tensor
 
     def node_of(self, value: object) -> Node:
@@ -64,22 +67,41 @@ class Tracer(TorchFunctionMode):
             raise Refusal(f"its result involves {what}")
         return self._nodes[id(value)][1]
 
+    def __enter__(self) -> "Tracer":
+        RAISED.latest = None
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        # Code that catches what stopped it has taken another way than it would on other inputs.
+        refusal, RAISED.latest = RAISED.latest, None
+        if refusal is not None:
+            raise refusal
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        try:
+            return self._call(func, args, kwargs)
+        except Exception as error:
+            raise SampleError.of(error) from error
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Any:
         spelling = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         args = _map(self._plain, args)
         options = {key: _map(self._plain, value) for key, value in (kwargs or {}).items()}
         if spelling in ("dtype", "is_floating_point"):
             return func(*args, **options)
         if spelling in _SIZE_QUERIES:
+            self.read_sizes = True
             return self._size(spelling, func(*args, **options), args, options)
         node = self._admit(spelling, args, options)
         result = func(*args, **options)
         for tensor in result if isinstance(result, (tuple, list)) else (result,):
             if tensor.dtype not in self._dtypes:
                 raise Refusal(f"it casts to {tensor.dtype}")
-            self._nodes[id(tensor)] = tensor, node
+            self._nodes[id(tensor)], node.shape = (tensor, node), tensor.shape
         self.calls.append(node)
         return result
 

@@ -46,8 +46,10 @@ def callees_of_overwritten(function: ast.FunctionDef) -> set[tuple[str, ...]]:
                 found.update(tensors.get(name, ()))
             case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr=method)) if method.endswith("_"):
                 found.update(tensors.get(name, ()))
-            case ast.Call(args=[ast.Name(id=name)]):
-                tensors.setdefault(name, []).append(dotted_name(node.func))
+            case ast.Call(args=args, keywords=keywords):
+                for argument in (*args, *(keyword.value for keyword in keywords)):
+                    if isinstance(argument, ast.Name):
+                        tensors.setdefault(argument.id, []).append(dotted_name(node.func))
     return found
 
 

@@ -8,18 +8,19 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import takewhile
+from typing import Any, cast
 
 from torch import Tensor
 
 from ... import ops
-from ...recognize import Rope, Unrecognized
+from ...recognize import Rope, Unrecognized, rotate
 from ..marks import function_behind
 from .patch import Patch
 from .site import Edit, Finding, Scope, Site
 from .syntax import constant_arguments, dotted_name, own_nodes
 
-_TENSORS = ("Q", "K", "COS", "SIN")
+_UNUSUAL = "its arguments are not the q, k, cos and sin that the mapped kernel expects"
 
 
 @dataclass
@@ -43,25 +44,48 @@ class RopeCall(Site):
         function = function_behind(callee)
         if not inspect.isfunction(function):
             return None
-        constants = constant_arguments(call.args[4:], call.keywords)
+        tensors, constants = _arguments(call)
         found: Rope | Unrecognized
-        if len(call.args) < 4 or any(isinstance(arg, ast.Starred) for arg in call.args) or constants is None:
-            found = Unrecognized("it is not called with q, k, cos, sin and constants")
+        if constants is None or len(tensors) not in (3, 4):
+            found = Unrecognized("it is not called with one or two tensors, two tables and constants")
         else:
-            found = scope.recognizer.rope(function, constants[0], dict(constants[1]))
+            names = tuple(keyword for keyword, _ in tensors)
+            found = scope.recognizer.rope(function, constants[0], dict(constants[1]), names)
         if isinstance(found, Rope):
-            return Finding("rope", Edit(number, (callee, constants, found)), function=function)
+            mappable = found.is_standard() and not any(names)
+            edit = Edit(number, (callee, constants, found))
+            return Finding("rope", edit, function=function if mappable else None, why_not_mapped=_UNUSUAL)
         # The name only decides whether a refusal is worth reporting.
         return Finding("rope", reason=f"{name[-1]}: {found.reason}") if _is_rotary_name(name[-1]) else None
 
     def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
-        call = self.node
-        patch.replace(
-            call,
-            f"{patch.helper(_rotation(edit))}({receiver}, CALLEE, Q, K, COS, SIN)",
-            CALLEE=lambda: call.func,
-            **{name: partial(call.args.__getitem__, index) for index, name in enumerate(_TENSORS)},
-        )
+        call, detail = self.node, cast(Any, edit.detail)
+        names = tuple(keyword for keyword, _ in _arguments(call)[0])
+        rope: Rope = detail[2]
+        plain = rope.is_standard() and not (any(names) or rope.keeps_dtype or rope.contiguous)
+        helper = _rotation(edit) if plain or edit.kernel else _adapted_rotation(edit, names)
+        tensors = {
+            f"TENSOR_{index}": partial(_operand, call, keyword, index) for index, keyword in enumerate(names)
+        }
+        template = f"{patch.helper(helper)}({receiver}, CALLEE, {', '.join(tensors)})"
+        patch.replace(call, template, CALLEE=lambda: call.func, **tensors)
+
+
+def _arguments(call: ast.Call) -> tuple[list[tuple[str | None, ast.expr]], tuple[Any, ...] | None]:
+    """The arguments that may be tensors, with their keywords; and the others, if all are constants."""
+    if any(isinstance(arg, ast.Starred) for arg in call.args) or not all(k.arg for k in call.keywords):
+        return [], None
+    leading = list(takewhile(lambda arg: constant_arguments([arg], []) is None, call.args))
+    named = [keyword for keyword in call.keywords if constant_arguments([], [keyword]) is None]
+    tensors = [*((None, arg) for arg in leading), *((keyword.arg, keyword.value) for keyword in named)]
+    options = [keyword for keyword in call.keywords if keyword not in named]
+    return tensors, constant_arguments(call.args[len(leading) :], options)
+
+
+def _operand(call: ast.Call, keyword: str | None, index: int) -> ast.expr:
+    return (
+        next(given.value for given in call.keywords if given.arg == keyword) if keyword else call.args[index]
+    )
 
 
 def _is_rotary_name(name: str) -> bool:
@@ -74,7 +98,7 @@ def _rotation(edit: Edit) -> Callable[..., Any]:
     keywords = dict(options)
     mapped = edit.kernel.layer.forward if edit.kernel else None
 
-    def rotate(module: Any, callee: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    def rotate_plain(module: Any, callee: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
         if callee is expected:
             if mapped is not None:
                 return mapped(module, q, k, cos, sin, *extra, **keywords)
@@ -83,7 +107,24 @@ def _rotation(edit: Edit) -> Callable[..., Any]:
                 return ops.rope(q, k, cos, sin, unsqueeze_dim=heads_axis, interleaved=rope.interleaved)
         return callee(q, k, cos, sin, *extra, **keywords)
 
-    return rotate
+    return rotate_plain
+
+
+def _adapted_rotation(edit: Edit, names: tuple[str | None, ...]) -> Callable[..., Any]:
+    """For a function that needs steps around the operator."""
+    detail: Any = edit.detail
+    expected, (extra, options), rope = detail
+    keywords, positional = dict(options), names.count(None)
+
+    def rotate_adapted(module: Any, callee: Any, *tensors: Any) -> Any:
+        if callee is expected:
+            heads_axis = _heads_axis(rope, tensors[0], *tensors[-3:])
+            if heads_axis is not None and tensors[0].shape[heads_axis]:
+                return rotate(ops.rope, rope, heads_axis, tensors)
+        named: dict[Any, Any] = dict(zip(names[positional:], tensors[positional:], strict=True))
+        return callee(*tensors[:positional], *extra, **named, **keywords)
+
+    return rotate_adapted
 
 
 def _heads_axis(rope: Rope, q: Any, k: Any, cos: Any, sin: Any) -> int | None:
@@ -102,6 +143,7 @@ def _heads_axis(rope: Rope, q: Any, k: Any, cos: Any, sin: Any) -> int | None:
     for dimensions, heads_axis in rope.layouts:
         if len(q_shape) == len(k_shape) == len(table) + 1 == dimensions and sin.shape == table:
             rotary, size, positions = table[-1], q_shape[-1], 3 - heads_axis if dimensions == 4 else 0
+            rotary *= 2 if rope.tables == "pairs" else 1
             if rotary % 2 or size != k_shape[-1] or not (rotary == size or (rope.partial and rotary < size)):
                 return None
             if q_shape[positions] != table[-2] or k_shape[positions] != table[-2] or q_shape[0] != k_shape[0]:

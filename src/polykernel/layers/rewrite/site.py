@@ -37,6 +37,7 @@ class Finding:
     # The function that a user's kernel layer stands in for, unless it is the whole forward.
     function: Callable[..., Any] | None = None
     is_whole_forward: bool = False
+    why_not_mapped: str = "the mapped kernel would replace the whole forward, which does more than that"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+from layers.conftest import calls
+
+__all__ = ["calls"]
