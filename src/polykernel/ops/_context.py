@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 
 from ..runtime import backends
 from ..runtime.program import PLAIN_TENSORS, is_plain
+from ._shards import is_pending
 
 
 def intercepted() -> bool:
@@ -65,4 +66,5 @@ backend_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _foreign(arg: Any) -> bool:
     tracing = (FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
-    return isinstance(arg, Tensor) and type(arg) not in PLAIN_TENSORS and not isinstance(arg, tracing)
+    subclass = isinstance(arg, Tensor) and type(arg) not in PLAIN_TENSORS
+    return subclass and not isinstance(arg, tracing) and not is_pending(arg)

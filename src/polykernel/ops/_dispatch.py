@@ -14,6 +14,7 @@ from . import _library
 from ._context import backend_for, intercepted, needs_pytorch_operators, needs_reference_backward
 from ._operator import Operator, Saved
 from ._routine import Routine, remember
+from ._shards import call_on_shards, splits_cleanly
 
 Result = TypeVar("Result")
 
@@ -128,8 +129,13 @@ class Dispatcher(Generic[Result]):
 
     def _call_traced(self, *args: Any) -> Result:
         self.operator.check(*args)
-        plain = needs_pytorch_operators(args) or self.choose(args) == "reference"
-        result: Result = self.operator.reference(*args) if plain else self.traced(*args)
+        result: Result
+        if not needs_pytorch_operators(args) and self.choose(args) != "reference":
+            result = self.traced(*args)
+        elif splits_cleanly(self.operator.name, args):
+            result = call_on_shards(self.operator.name, self.call, args)
+        else:
+            result = self.operator.reference(*args)
         return result
 
     def _fake(self, *args: Any) -> Any:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._checks import check_tensor
 from .._context import needs_reference
-from . import checks, reference
+from .._shards import whole
+from . import checks, reference, sharded
 from .chunks import DEFAULT_WORKSPACE_BYTES
 from .layout import Formula
 from .linear import LINEAR_REDUCED_LOSS, LINEAR_TOKEN_LOSSES
@@ -94,7 +95,40 @@ def linear_cross_entropy(
         workspace_bytes = options.batch_chunk_size * linear_weight.shape[0] * head[0].element_size()
     workspace = _workspace(workspace_bytes, input)
     formula = Formula(ignore_index, float(label_smoothing), float(logit_scale), float(softcap or 0))
-    target = target.long()
+    loss_of = _sharded_loss if sharded.splits_classes(*head[1:]) else _linear_loss
+    return loss_of(head, target.long(), weight, formula, workspace, reduction, z_loss, return_stats)
+
+
+def _sharded_loss(
+    head: list[Any],
+    target: Tensor,
+    weight: Tensor | None,
+    formula: Formula,
+    workspace: int,
+    reduction: str,
+    z_loss: float,
+    return_stats: bool,
+) -> Any:
+    target, weight, options = whole(target), whole(weight), (reduction, z_loss, return_stats)
+    if formula.smoothing or return_stats or not sharded.has_kernels(*head):
+        result = _linear_loss([whole(t) for t in head], target, weight, formula, workspace, *options)
+    else:
+        losses, squares = sharded.token_losses(head, target, weight, formula, workspace)
+        result = _reduce(losses, squares, target[:0], target, weight, formula.ignore_index, *options)
+    return sharded.replicated(result, head[1].device_mesh)
+
+
+def _linear_loss(
+    head: list[Any],
+    target: Tensor,
+    weight: Tensor | None,
+    formula: Formula,
+    workspace: int,
+    reduction: str,
+    z_loss: float,
+    return_stats: bool,
+) -> Any:
+    ignore_index = formula.ignore_index
     if needs_reference(*head, target, weight):
         logits = torch.nn.functional.linear(*head)
         return reference.loss_of(logits, target, weight, formula, reduction, z_loss, return_stats)
@@ -150,12 +184,24 @@ def linear_log_probs(
     checks.check_positive("temperature", temperature)
     workspace = _workspace(workspace_bytes, input)
     formula = Formula(ignore_index, 0.0, logit_scale / temperature, (softcap or 0) / temperature)
-    target = target.long()
+    if not sharded.splits_classes(*head[1:]):
+        return _log_probs(head, target.long(), formula, workspace, return_entropy)
+    target = whole(target).long()
+    if return_entropy or not sharded.has_kernels(*head):
+        result = _log_probs([whole(t) for t in head], target, formula, workspace, return_entropy)
+    else:
+        result = 0.0 - sharded.token_losses(head, target, None, formula, workspace)[0].reshape(target.shape)
+    return sharded.replicated(result, head[1].device_mesh)
+
+
+def _log_probs(
+    head: list[Any], target: Tensor, formula: Formula, workspace: int, return_entropy: bool
+) -> Any:
     if needs_reference(*head, target):
         return reference.log_probs_of(torch.nn.functional.linear(*head), target, formula, return_entropy)
     settings = False, bool(return_entropy), False, workspace
     losses, _, entropies, _ = LINEAR_TOKEN_LOSSES(
-        *_flat(head, target, None, ignore_index), *formula, *settings
+        *_flat(head, target, None, formula.ignore_index), *formula, *settings
     )
     log_probs = 0.0 - losses.reshape(target.shape)
     return (log_probs, entropies.reshape(target.shape)) if return_entropy else log_probs

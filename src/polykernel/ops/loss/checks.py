@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_number, check_option, check_shape, check_tensor
+from .._shards import is_distributed
 
 REDUCTIONS = ("mean", "sum", "none")
 INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -18,6 +19,11 @@ def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None)
         raise ValueError(
             f"linear_weight must have shape (classes, {input.shape[-1]}), like the last dimension of input; "
             f"got {tuple(linear_weight.shape)}"
+        )
+    if is_distributed(linear_weight) and not is_distributed(input):
+        raise TypeError(
+            "linear_weight is a DTensor, so input must be one too, to say how the ranks share its tokens. "
+            "Under FSDP, make this call inside the forward of the module that owns the weight"
         )
     if linear_bias is not None:
         check_tensor("linear_bias", linear_bias, like=input)
