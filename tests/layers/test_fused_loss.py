@@ -366,3 +366,11 @@ def test_a_copy_fuses_too_and_the_logits_hold_no_memory_for_ever(calls):
         assert (calls[FUSED], logits()) == (1, None)
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="torch's CPU builds cannot guard a storage")
+def test_a_tensor_that_was_given_their_memory_raises(native_device):
+    other = torch.zeros(1, device=native_device)
+    other.data = twins(causal_lm("llama", layers=1), native_device)[0](**batch(native_device)).logits
+    with pytest.raises(RuntimeError, match="no memory to share"):
+        other.sum()

@@ -5,6 +5,7 @@ and `cross_entropy` of one runs the fused loss on the head's input. Anything els
 so whatever a model or its caller does with them is right.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...ops._shards import is_distributed
 from .family import Family
 from .loss import fused_loss
 from .projection import Projection
@@ -28,6 +30,13 @@ _RAW_READS = {
     *("__array__", "__dlpack__", "__cuda_array_interface__", "__repr__", "__format__"),
     *("__reduce_ex__", "__deepcopy__"),
 }
+_BETWEEN_CALLER_AND_US = ("torch._compile", "torch._dynamo.eval_frame")
+# Only torch's builds for CUDA and ROCm have it.
+_forbid_reads = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_NO_MEMORY = (
+    "these logits were never computed, because kernelize fused the head with the loss, so they have no "
+    "memory to share. Use logits.clone() in their place"
+)
 
 
 def defer(projection: Projection, lapses: dict[str, str]) -> Tensor:
@@ -49,6 +58,9 @@ class DeferredLogits(Tensor):
         )
         # Native code that goes round the dispatcher gets an error, not a null address.
         torch._C._set_throw_on_mutable_data_ptr(self)
+        if _forbid_reads is not None:
+            with DisableTorchFunctionSubclass():
+                _forbid_reads(self.untyped_storage()._cdata, _NO_MEMORY)
         self.family, self.step = family, step
         family.members.append(weakref.ref(self))
         return self
@@ -109,6 +121,8 @@ def _function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         hook = next(iter((*args[1:], *kwargs.values())), None)
         owner = getattr(getattr(hook, "func", hook), "__module__", None) or ""
         first.family.observe_gradient(name, warns=name != "grad_fn" and not owner.startswith("torch."))
+    elif name == "clone" and first.family.projection and first.is_contiguous() and _is_called_by_ddp():
+        return DeferredLogits(first.family, first.step.cloned(), first.device)
     elif name == "data" and len(args) == 2:
         if (args[1].shape, args[1].dtype, args[1].device) != (first.shape, first.dtype, first.device):
             raise RuntimeError(
@@ -128,13 +142,18 @@ class _Defer(torch.autograd.Function):
     def forward(ctx: Any, family: Family, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         assert family.projection
         ctx.save_for_backward(input, weight)
+        ctx.set_materialize_grads(False)
         ctx.dtype = family.projection.dtype
         like = torch.empty((*input.shape[:-1], weight.shape[0]), dtype=ctx.dtype, device="meta")
         return DeferredLogits(family, Step(like), input.device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:  # DDP leads backward through every output, used or not.
+            return None, None, None, None
         (input, weight), (_, *needs) = ctx.saved_tensors, ctx.needs_input_grad
+        if is_distributed(weight):
+            grad = _split_by_class(grad, weight.device_mesh)
         rows = grad.flatten(0, -2)
         return (
             None,
@@ -142,6 +161,20 @@ class _Defer(torch.autograd.Function):
             rows.T @ input.flatten(0, -2).to(ctx.dtype) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
         )
+
+
+def _split_by_class(grad: Tensor, mesh: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    return DTensor.from_local(grad, mesh, [Replicate()]).redistribute(mesh, [Shard(grad.dim() - 1)])
+
+
+def _is_called_by_ddp() -> bool:
+    """To find unused parameters, which Trainer asks for by default, DDP clones every output."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, *_BETWEEN_CALLER_AND_US):
+        frame = frame.f_back
+    return bool(frame and frame.f_globals.get("__name__") == "torch.nn.parallel.distributed")
 
 
 def _name(func: Callable[..., Any]) -> str:

@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn import functional
 
 from ...ops._context import needs_reference, runs_directly
+from ...ops._shards import local, whole
 from ...runtime import KERNEL_DTYPES
-from ..built_in import has_hooks, is_dense
+from ..built_in import is_dense
 from .deferred import defer
 from .projection import Projection
+from .wrappers import linear_call
 
 
 def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
@@ -20,22 +23,20 @@ def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
     # The report reads why the latest call was not fused. Somebody's wrapper may outlive the record.
     lapses: dict[str, str] = getattr(getattr(model, "_polykernel", None), "lapses", {})
     lapses.pop("loss", None)
-    if not _is_plain_linear(head):
+    if not is_dense(input) or not runs_directly(()):
+        return head(input)
+    call = linear_call(head, input)
+    if call is None:
         lapses["loss"] = "in the latest call, the head was not a plain linear layer without hooks"
         return head(input)
-    tensors = input, head.weight, head.bias
-    dtype = _linear_dtype(*tensors) if is_dense(input) else None
-    if dtype is None or not runs_directly(tensors) or needs_reference(*tensors):
-        return head(input)
-    return defer(Projection(*tensors, dtype), lapses)
-
-
-def _is_plain_linear(head: Any) -> bool:
-    cls = type(head)
-    if not isinstance(head, nn.Linear) or cls.forward is not nn.Linear.forward or "forward" in vars(head):
-        return False
-    # A parametrized weight is computed on each access.
-    return "weight" in head._parameters and "bias" in head._parameters and not has_hooks(head)
+    tensors, dtype = call.tensors, _linear_dtype(*call.tensors)
+    parts = [local(tensor) for tensor in tensors] if call.gathers else tensors
+    if dtype is not None and runs_directly(parts) and not needs_reference(*parts):
+        logits = defer(Projection(*tensors, dtype), lapses)
+    else:
+        logits = functional.linear(*tensors)
+        logits = whole(logits) if call.gathers else logits
+    return logits if call.output_dtype is None else logits.to(call.output_dtype)
 
 
 def _linear_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:

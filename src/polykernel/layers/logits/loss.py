@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ... import ops
 from ...ops._context import runs_directly
+from ...ops._shards import whole
 from ..built_in import is_dense
 from .projection import Projection
 from .steps import Step
@@ -35,7 +36,7 @@ def fused_loss(projection: Projection, step: Step, *args: Any, **kwargs: Any) ->
         projection.without_autocast(),
     ):
         input, linear_weight, bias = projection.cast((step.rows_of(input), linear_weight, bias))
-        loss: Tensor = ops.linear_cross_entropy(
+        result = ops.linear_cross_entropy(
             input,
             linear_weight,
             target,
@@ -45,5 +46,6 @@ def fused_loss(projection: Projection, step: Step, *args: Any, **kwargs: Any) ->
             softcap=step.outer,
             **call.arguments,
         )
+        loss: Tensor = whole(result)
     # Autocast runs the loss in fp32.
     return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

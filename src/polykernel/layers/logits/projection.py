@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...ops._shards import local, whole
+
 SAMPLED_VALUES, FEWEST_SAMPLED_COLUMNS = 2**18, 8
 STALE = (
     "these logits were never computed, because kernelize fused the head with the loss, and the head's weight "
-    "or input has since been changed or freed. Read them before the optimizer step (logits.clone() will do) "
-    "and before FSDP reshards the head, or call the model without labels"
+    "or input has since been changed or freed. Read them before the optimizer step (logits.clone() will do), "
+    "or call the model without labels"
 )
 
 
@@ -21,6 +23,7 @@ class Projection:
 
     def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.tensors, self.dtype = (input, weight, bias), dtype
+        self._local_tensors = [local(tensor) for tensor in self.tensors]
         self._versions = self._current_versions()
         # Fused optimizers and writes to `.data` leave the version alone, and inference tensors have none.
         self._samples = [sample.clone() for sample in self._current_samples()]
@@ -37,7 +40,8 @@ class Projection:
     def compute(self) -> Tensor:
         self.require_fresh()
         with torch.no_grad(), self.without_autocast():
-            return functional.linear(*self.cast(self.tensors))
+            logits: Tensor = whole(functional.linear(*self.cast(self.tensors)))
+        return logits
 
     def cast(self, tensors: Any) -> list[Any]:
         return [None if tensor is None else tensor.to(self.dtype) for tensor in tensors]
@@ -48,17 +52,17 @@ class Projection:
             yield
 
     def _current_versions(self) -> list[tuple[object, ...]]:
-        # FSDP frees a parameter's storage, and `Module.to` swaps it.
+        # `Module.to` swaps a parameter's storage.
         return [
             (None if tensor.is_inference() else tensor._version, tensor.data_ptr(), tensor.dtype)
-            for tensor in self.tensors
+            for tensor in self._local_tensors
             if tensor is not None
         ]
 
     def _current_samples(self) -> list[Tensor]:
-        input, weight, bias = self.tensors
-        whole = [] if bias is None else [bias.detach()]
-        return whole + [
+        input, weight, bias = self._local_tensors
+        entire = [] if bias is None else [bias.detach()]
+        return entire + [
             _columns(tensor) for tensor in ((input, weight) if input.is_inference() else (weight,))
         ]
 

@@ -58,6 +58,10 @@ class Step:
             return replace(step, outer=self.outer * factor)
         return None
 
+    def cloned(self) -> "Step":
+        like = _dense(self.like, self.like.dtype)
+        return replace(self, like=like, parent=self, call=(aten.clone.default, (), {}))
+
     def evaluate(self, known: "dict[Step, Tensor]") -> Tensor:
         """`known` has the first step's result, and keeps the others', so that views share their memory."""
         if self not in known:
