@@ -3,6 +3,7 @@
 import pytest
 import torch
 from layers.models import MLP, WIDTH, Block, assert_agree, causal_lm, twins
+from setups import training
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 from torch.nn import functional
@@ -49,6 +50,33 @@ def test_layers_compiled_one_by_one_share_a_graph(native_device):
     assert_agree(model, untouched)
     assert len(backend.graphs) == 1
     assert backend.operators() == {"rms_norm", "add_rms_norm", "rope", "swiglu"}
+
+
+def test_a_compiled_decoder_keeps_the_fused_loss(native_device, calls):
+    model, untouched = training.llamas(native_device, layers=1)
+    model.model.compile(backend=(backend := Recorder()), fullgraph=True)
+    inputs = training.batch(native_device) | {"use_cache": False}
+    training.assert_near(training.step(model, inputs), training.step(untouched, inputs))
+    assert (len(backend.graphs), calls["linear_cross_entropy"]) == (1, 1)
+
+
+def test_lora_and_autocast_in_one_graph(native_device):
+    model, untouched = map(training.with_lora, training.llamas(native_device, layers=1))
+    for each in (model, untouched):
+        each.forward = torch.autocast(native_device.type, torch.bfloat16)(each.forward)
+    model.compile(backend=(backend := Recorder()), fullgraph=True)
+    inputs = training.batch(native_device) | {"use_cache": False}
+    training.assert_near(training.step(model, inputs), training.step(untouched, inputs), 0.05)
+    assert "rope" in " ".join(backend.operators())
+
+
+def test_checkpointing_in_one_graph(native_device):
+    model, untouched = twins(Block(), native_device)
+
+    def checkpointed(x):
+        return torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+
+    assert_agree(model, untouched, torch.compile(checkpointed, backend=Recorder(), fullgraph=True))
 
 
 class Functional(MLP):

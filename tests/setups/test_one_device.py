@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from layers.models import causal_lm
-from setups.training import assert_near, batch, changes, llamas, step, weights
+from setups.training import assert_near, batch, changes, llamas, step, weights, with_lora
 
 import polykernel
 
@@ -17,15 +17,6 @@ def test_the_watch_tells_a_reference_from_a_kernel(seen):
     step(llamas("cpu")[0].double(), batch())
     with pytest.raises(AssertionError):
         seen.assert_kernels_ran()
-
-
-def with_lora(model, **options):
-    peft = pytest.importorskip("peft")
-    torch.manual_seed(0)
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **options
-    )
-    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
@@ -198,3 +189,27 @@ def test_the_random_state_is_left_alone(native_device, seen):
     model, untouched = llamas(native_device, attention_dropout=0.3)
     assert_near(states_and_step(model, polykernel.kernelize), states_and_step(untouched, lambda same: same))
     seen.assert_all_fused(1)
+
+
+@pytest.mark.parametrize("first", ["kernelize", "dispatch"])
+@pytest.mark.parametrize("offloaded", [None, "model.layers.1", "lm_head"])
+def test_spread_by_a_device_map(native_device, seen, tmp_path, offloaded, first):
+    accelerate = pytest.importorskip("accelerate")
+    model, untouched = llamas(native_device)
+    parts = (
+        "model.embed_tokens",
+        "model.rotary_emb",
+        "model.layers.0",
+        "model.layers.1",
+        "model.norm",
+        "lm_head",
+    )
+    here = "cpu" if native_device.type == "cpu" else native_device.index
+    places = {part: "disk" if part == offloaded else here for part in parts}
+    model = model if first == "kernelize" else polykernel.restore(model)
+    accelerate.dispatch_model(model, places, offload_dir=tmp_path, force_hooks=True)
+    model = model if first == "kernelize" else polykernel.kernelize(model)
+    ours, eager = (step(each, batch(native_device)) for each in (model, untouched))
+    # Accelerate keeps no gradients of what it offloads.
+    assert_near(ours, {name: grad for name, grad in eager.items() if not name.startswith(offloaded or " ")})
+    seen.assert_all_fused(0 if offloaded == "lm_head" else 1)

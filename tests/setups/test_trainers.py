@@ -1,88 +1,27 @@
 """transformers' Trainer and TRL's SFTTrainer."""
 
-import os
-from unittest.mock import patch
+import re
 
 import pytest
 import torch
-from setups.training import VOCABULARY, assert_near, batch, changes, llamas, weights
+from setups.trainers import (
+    ACCUMULATED,
+    EVALUATED,
+    ROOT,
+    STEPS,
+    assert_learnt_the_text,
+    finetune,
+    plain_trainer,
+    sft_trainer,
+    trained,
+)
+from setups.training import assert_near, llamas
 from setups.watch import FUSED
 
-transformers = pytest.importorskip("transformers")
-pytest.importorskip("accelerate")
-
-STEPS, ACCUMULATED, EVALUATED = 4, 2, 3
+pytestmark = pytest.mark.usefixtures("fresh_accelerator")
 PRECISIONS = pytest.mark.parametrize(
     ("bf16", "tolerance"), [(False, 1e-3), (True, 0.08)], ids=["fp32", "bf16"]
 )
-
-
-def examples(count, seed):
-    columns = batch(seed=seed, rows=count)
-    return [{name: column[row].tolist() for name, column in columns.items()} for row in range(count)]
-
-
-def settings(folder, device, **options):
-    return {
-        "output_dir": str(folder),
-        "use_cpu": device.type == "cpu",
-        "max_steps": STEPS,
-        "per_device_train_batch_size": 2,
-        "per_device_eval_batch_size": 2,
-        "gradient_accumulation_steps": ACCUMULATED,
-        # Adam, or clipping, would hide a gradient of the wrong size.
-        "optim": "sgd",
-        "max_grad_norm": 0.0,
-        "learning_rate": 0.05,
-        "logging_steps": 1,
-        "eval_strategy": "steps",
-        "eval_steps": 2,
-        "save_steps": 2,
-        "disable_tqdm": True,
-        "dataloader_pin_memory": False,
-        "report_to": [],
-        **options,
-    }
-
-
-def plain_trainer(model, folder, device, compute_metrics=None, **options):
-    arguments = transformers.TrainingArguments(**settings(folder, device, **options))
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # No DataParallel on a machine with several.
-    data = {"train_dataset": examples(12, 0), "eval_dataset": examples(2 * EVALUATED, 1)}
-    return transformers.Trainer(model, arguments, compute_metrics=compute_metrics, **data)
-
-
-def sft_trainer(model, folder, device, **options):
-    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
-    words = tokenizers.models.WordLevel({str(index): index for index in range(VOCABULARY)}, "0")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"
-    )
-    arguments = trl.SFTConfig(**settings(folder, device, **options))
-    arguments._n_gpu = min(arguments.n_gpu, 1)
-    train, test = (datasets.Dataset.from_list(examples(*size)) for size in ((12, 0), (2 * EVALUATED, 1)))
-    return trl.SFTTrainer(model, arguments, None, train, test, processing_class=tokenizer)
-
-
-def trained(trainer, logged=("loss", "eval_loss"), **options):
-    """The weights' changes, and the logged curves."""
-    before = weights(trainer.model)
-    trainer.train(**options)
-    history = trainer.state.log_history
-    curves = {name: torch.tensor([entry[name] for entry in history if name in entry]) for name in logged}
-    assert all(len(curve) >= 2 for curve in curves.values())
-    return changes(trainer.model, before) | curves
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerator():
-    """Accelerate keeps its device and precision for the whole process."""
-    from accelerate.state import AcceleratorState, GradientState
-
-    with patch.dict(os.environ):
-        yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 @PRECISIONS
@@ -138,3 +77,20 @@ def test_sft_trainer_keeps_its_metrics_without_the_logits(native_device, seen, t
     assert_near(*(trained(trainer, logged) for trainer in trainers), tolerance)
     seen.assert_kernels_ran()
     assert head_calls == []
+
+
+def test_the_manuals_sft_trainer_takes_the_models_own_loss(native_device, seen, tmp_path):
+    def from_the_manual(_):
+        blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.DOTALL)
+        exec(next(block for block in blocks if "class FusedSFTTrainer" in block), scope := {})
+        return scope["FusedSFTTrainer"]
+
+    model, untouched = llamas(native_device)
+    ours = trained(sft_trainer(model, tmp_path, native_device, from_the_manual, bf16=False))
+    assert_near(ours, trained(sft_trainer(untouched, tmp_path, native_device, bf16=False)), 1e-3)
+    seen.assert_all_fused(STEPS * ACCUMULATED + 2 * EVALUATED)
+
+
+def test_the_fine_tuning_example(native_device, seen, tmp_path):
+    assert_learnt_the_text(finetune(tmp_path, native_device))
+    seen.assert_all_fused(10 + 2 * 4)

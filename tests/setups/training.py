@@ -1,5 +1,6 @@
 """Data, and the comparisons that the set-ups share."""
 
+import pytest
 import torch
 from layers.models import causal_lm, twins
 
@@ -10,6 +11,15 @@ def llamas(device, **options):
     """A kernelized Llama and its untouched twin, the same on every call."""
     torch.manual_seed(0)
     return twins(causal_lm("llama", **options).train(), device)
+
+
+def with_lora(model, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **options
+    )
+    return peft.get_peft_model(model, config)
 
 
 def batch(device="cpu", seed=0, rows=2):

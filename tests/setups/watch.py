@@ -7,14 +7,14 @@ from unittest.mock import patch
 from polykernel import ops
 from polykernel.layers.logits.projection import Projection
 from polykernel.ops._operator import Operator
-from polykernel.ops.loss import reference
+from polykernel.ops.loss import reference, sharded
 
 FUSED = "linear_cross_entropy"
 LAYER_KERNELS = ("norm", "rope", "glu")
 
 
 class Seen(Counter):
-    """Calls of each operator, of any "reference", and of the head for its "logits"."""
+    """Calls of each operator, of any "reference", of the "sharded" loss, and of the head for its "logits"."""
 
     def assert_kernels_ran(self):
         # By parts of their names, so that an operator which fuses several counts for each.
@@ -42,6 +42,7 @@ def watch():
     places = [(ops, name, name) for name in ops.__all__]
     places += [(cls, "reference", "reference") for cls in _subclasses(Operator) if "reference" in vars(cls)]
     places += [(reference, "loss_of", "reference"), (Projection, "compute", "logits")]
+    places += [(sharded, "token_losses", "sharded")]
     with ExitStack() as stack:
         for place in places:
             stack.enter_context(counted(*place))
