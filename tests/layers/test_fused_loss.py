@@ -345,13 +345,6 @@ def test_an_input_changed_under_inference_mode_makes_the_logits_stale():
             output.logits.sum()
 
 
-def test_a_head_inside_a_submodule_is_reported():
-    (entry,) = [
-        e for e in polykernel.report(twins(causal_lm("bert", layers=1))[0]).skipped if e.kind == "loss"
-    ]
-    assert entry.reason == "its forward does not call the head itself"
-
-
 def test_a_classifiers_head_is_left_alone():
     transformers = pytest.importorskip("transformers")
     model = transformers.LlamaForSequenceClassification(causal_lm("llama", layers=1).config)

@@ -30,13 +30,17 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> list[Record]:
         if isinstance(norm := plans[child].formula, Norm) and not norm.single_call:
             plans[child] = _skip(child, _layer_name(norm), _OVERWRITTEN)
     formulas = {module: plan.formula for module, plan in plans.items() if plan.formula}
-    for module, plan in plans.items():
+    announced_heads: set[nn.Module] = set()
+    for module, plan in plans.items():  # Parents come first.
         if plan.recipe is None and not _is_reserved(mark_of(module)):
-            findings = examine_forward(Scope(module, recognizer, formulas))
+            findings = examine_forward(Scope(module, recognizer, formulas, announced_heads))
             _plan_edits(module, plan, findings, requests[module])
+            made = plan.recipe if isinstance(plan.recipe, tuple) else ()
+            heads = (finding.announced_head for finding in findings if finding.edit in made)
+            announced_heads.update(head for head in heads if head is not None)
         if plan.recipe is not None:
             plan.function = forward_function(type(module).forward, plan.recipe)
-    return [plan for plan in plans.values() if plan.outcomes or plan.notes]
+    return [plan for plan in plans.values() if plan.outcomes or plan.notes or plan.recipe]
 
 
 def _is_reserved(mark: Mark | None) -> bool:

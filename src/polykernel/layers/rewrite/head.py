@@ -1,28 +1,36 @@
-"""The call of a language model's head, in a forward that can be given labels.
+"""The call of a language model's head, or of the submodule that holds it, in a forward that takes labels.
 
 logits = self.lm_head(hidden)     logits = call_head(self, self.lm_head, labels, hidden)
+logits = self.cls(hidden)         logits = announce(self, self.cls, labels)(hidden)
 """
 
 import ast
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from ..logits import call_head
+from .announcement import announcer, call_inner_head
 from .patch import Patch
+from .rebuild import wrapper_chain
 from .site import Edit, Finding, Scope, Site
+from .source import source_of
 from .syntax import dotted_name, mentions, own_nodes
 
 # Deferred logits are right whatever follows. So these names only decide where deferring is worth trying.
 _LABELS = ("labels", "targets", "target")
 _LOSSES = ("cross_entropy", "CrossEntropyLoss")
+_WHEN = "in eager calls with labels"
+_ANNOUNCED = "announced"
 
 
 @dataclass
 class HeadCall(Site):
     node: ast.Call
-    labels: str
+    labels: str | None  # The parameter, if the forward has one.
     later: list[tuple[str, ...]]  # What the forward calls after it.
 
     @classmethod
@@ -30,28 +38,37 @@ class HeadCall(Site):
         parameters = [parameter.arg for parameter in (*function.args.args, *function.args.kwonlyargs)]
         labels = next((name for name in _LABELS if name in parameters), None)
         nodes = list(own_nodes(function))
-        if labels is None or any(isinstance(node, ast.Delete) and mentions(labels, node) for node in nodes):
+        if labels and any(isinstance(node, ast.Delete) and mentions(labels, node) for node in nodes):
             return
         calls = [node for node in nodes if isinstance(node, ast.Call)]
         calls.sort(key=lambda call: (call.end_lineno, call.end_col_offset))
+        names = [dotted_name(call.func) for call in calls]
         for index, call in enumerate(calls):
-            if len(call.args) == 1 and not call.keywords and not isinstance(call.args[0], ast.Starred):
-                yield cls(call, labels, [dotted_name(other.func) for other in calls[index + 1 :]])
+            if len(names[index]) == 2 and (labels or _has_one_input(call)):
+                yield cls(call, labels, names[index + 1 :])
 
     @classmethod
     def suspect(cls, scope: Scope, reason: str) -> Iterator[Finding]:
-        takes_labels = any(name in scope.function.__code__.co_varnames for name in _LABELS)
-        if takes_labels and isinstance(_declared_head(scope.module), nn.Module):
-            yield Finding("loss", reason=reason)
+        if _takes_labels(scope.function) and isinstance(head := _declared_head(scope.module), nn.Module):
+            # A wrapper that hands the labels on leaves the loss, and its entry, to the model inside.
+            inside = (module for module in scope.module.modules() if module is not scope.module)
+            if not any(_takes_labels(type(m).forward) and _declared_head(m) is head for m in inside):
+                yield Finding("loss", reason=reason)
 
     def examine(self, scope: Scope, number: int) -> Finding | None:
-        name = dotted_name(self.node.func)
-        head = scope.resolve(name) if scope.attribute(name) else None
-        if not isinstance(head, nn.Module) or not self._is_head(scope, head):
+        if self.labels is None and not scope.announced_heads:
             return None
-        if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-            return Finding("loss", reason=f"{name[-1]} is a {_full_name(head)}, not a plain linear layer")
-        return Finding("loss", Edit(number, None), reason="in eager calls with labels")
+        child = scope.attribute(name := dotted_name(self.node.func))
+        callee = scope.resolve(name)
+        if child is None or not isinstance(callee, nn.Module):
+            return None
+        announced = callee in scope.announced_heads and _has_one_input(self.node)
+        if self.labels is None:
+            return Finding(None, Edit(number, _ANNOUNCED)) if announced else None
+        if not (_has_one_input(self.node) and (announced or self._is_head(scope, callee))):
+            return None if mentions(self.labels, self.node) else _around_head(scope, child, callee, number)
+        edit = Edit(number, _ANNOUNCED if announced else None)
+        return _refusal(child, callee) or Finding("loss", edit, reason=_WHEN)
 
     def _is_head(self, scope: Scope, module: nn.Module) -> bool:
         if hasattr(scope.module, "get_output_embeddings"):
@@ -63,8 +80,53 @@ class HeadCall(Site):
 
     def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
         call = self.node
-        template = f"{patch.helper(call_head)}({receiver}, HEAD, {self.labels}, INPUT)"
+        if isinstance(edit.detail, tuple):
+            announce = patch.helper(announcer(*edit.detail))
+            patch.replace(call.func, f"{announce}({receiver}, ORIGINAL, {self.labels})")
+            return
+        helper = patch.helper(call_inner_head if edit.detail == _ANNOUNCED else call_head)
+        template = f"{helper}({receiver}, HEAD, {self.labels}, INPUT)"
         patch.replace(call, template, HEAD=lambda: call.func, INPUT=lambda: call.args[0])
+
+
+def _around_head(scope: Scope, child: str, callee: nn.Module, number: int) -> Finding | None:
+    """The finding for a call of the submodule `child`, if the model's head is somewhere inside it."""
+    head = _declared_head(scope.module)
+    inside = callee.named_modules(prefix=child) if head is not None and head is not callee else ()
+    path = next((path for path, module in inside if module is head), None)
+    if path is None or not isinstance(head, nn.Module):
+        return None
+    *names, head_name = path.split(".")
+    modules = [scope.module.get_submodule(".".join(names[: end + 1])) for end in range(len(names))]
+    if not _calls(modules[-1], head_name):
+        return Finding("loss", reason=f"no call of {path} can be found in the forward that holds it")
+    edit = Edit(number, (tuple(zip(names, map(type, modules), strict=True)), head_name))
+    return _refusal(path, head) or Finding("loss", edit, reason=_WHEN, announced_head=head)
+
+
+def _calls(owner: nn.Module, child: str) -> bool:
+    try:
+        tree = source_of(wrapper_chain(type(owner).forward)[-1]).tree
+    except LookupError:
+        return False
+    calls = (node for node in own_nodes(tree) if isinstance(node, ast.Call) and _has_one_input(node))
+    return any(dotted_name(call.func)[1:] == (child,) for call in calls)
+
+
+def _refusal(name: str, head: nn.Module) -> Finding | None:
+    cls = type(head)
+    if isinstance(head, nn.Linear) and cls.forward is nn.Linear.forward:
+        return None
+    return Finding("loss", reason=f"{name} is a {cls.__module__}.{cls.__name__}, not a plain linear layer")
+
+
+def _has_one_input(call: ast.Call) -> bool:
+    return len(call.args) == 1 and not call.keywords and not isinstance(call.args[0], ast.Starred)
+
+
+def _takes_labels(forward: Any) -> bool:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code is not None and any(name in code.co_varnames for name in _LABELS)
 
 
 def _declared_head(model: nn.Module) -> object:
@@ -72,7 +134,3 @@ def _declared_head(model: nn.Module) -> object:
         return model.get_output_embeddings()  # type: ignore[operator]
     except (AttributeError, NotImplementedError):
         return None
-
-
-def _full_name(module: nn.Module) -> str:
-    return f"{type(module).__module__}.{type(module).__name__}"

@@ -3,7 +3,7 @@
 import ast
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar
@@ -38,6 +38,8 @@ class Finding:
     function: Callable[..., Any] | None = None
     is_whole_forward: bool = False
     why_not_mapped: str = "the mapped kernel would replace the whole forward, which does more than that"
+    # The head, somewhere below the module, that the edit tells of the labels.
+    announced_head: nn.Module | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Scope:
     module: nn.Module
     recognizer: Recognizer
     formulas: Mapping[nn.Module, Formula]  # Of the modules that get a built-in layer.
+    announced_heads: Collection[nn.Module]  # Of the edits to the modules above this one.
 
     @property
     def function(self) -> Any:
