@@ -23,7 +23,9 @@ def test_any_subset_of_inputs_may_be_frozen(device, name):
     entry = CATALOGUE[name]
     sample = next(iter(entry.samples(Maker(device, torch.float32))))
     places = range(len(sample.args))
-    for needs in (subset for size in places for subset in combinations(places, size)):
+    # With many inputs, all subsets would be too many: each alone, and each left out.
+    sizes = places if len(places) <= 4 else (0, 1, len(places) - 1)
+    for needs in (subset for size in sizes for subset in combinations(places, size)):
         accuracy.check(entry.function, entry.reference, sample.args, needs=needs, label=f"needs {needs}")
         args = accuracy.leaves(sample.args, needs)
         ours, eager = (accuracy.tensors_of(function(*args)) for function in (entry.function, entry.reference))

@@ -4,8 +4,11 @@ from ._samples import Entry, Maker, Sample, Workload
 from .activation.samples import ENTRIES as ACTIVATIONS
 from .loss.samples import ENTRIES as LOSSES
 from .norm.samples import ENTRIES as NORMS
+from .normed_rope.samples import ENTRIES as NORMED_ROTATIONS
 from .rope.samples import ENTRIES as ROTATIONS
 
-CATALOGUE: dict[str, Entry] = {entry.name: entry for entry in (*ACTIVATIONS, *NORMS, *ROTATIONS, *LOSSES)}
+CATALOGUE: dict[str, Entry] = {
+    entry.name: entry for entry in (*ACTIVATIONS, *NORMS, *ROTATIONS, *NORMED_ROTATIONS, *LOSSES)
+}
 
 __all__ = ["CATALOGUE", "Entry", "Maker", "Sample", "Workload"]

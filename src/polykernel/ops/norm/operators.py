@@ -91,7 +91,7 @@ class RmsNorm(_Norm):
 
     def outputs(self, *args: Any) -> list[Tensor]:
         x, weight, _, _, casting = args
-        return [x.new_empty(x.shape, dtype=_rms_dtype(x.dtype, weight, casting))]
+        return [x.new_empty(x.shape, dtype=rms_dtype(x.dtype, weight, casting))]
 
     def work(self, plan: Plan, outputs: list[Buffer], *args: Any) -> layout.Forward:
         return self._work(plan, outputs, (args[0], None, args[1], None), *args[2:])
@@ -124,7 +124,7 @@ class AddRmsNorm(_Norm):
         x, residual, weight, _, _, casting = args
         dtype = torch.promote_types(x.dtype, residual.dtype)
         return [
-            x.new_empty(x.shape, dtype=_rms_dtype(dtype, weight, casting)),
+            x.new_empty(x.shape, dtype=rms_dtype(dtype, weight, casting)),
             x.new_empty(x.shape, dtype=dtype),
         ]
 
@@ -185,7 +185,7 @@ def _extent(x: Buffer) -> tuple[int, int]:
     return x.numel // x.shape[-1], x.shape[-1]
 
 
-def _rms_dtype(dtype: torch.dtype, weight: Tensor | None, casting: str) -> torch.dtype:
+def rms_dtype(dtype: torch.dtype, weight: Tensor | Buffer | None, casting: str) -> torch.dtype:
     return torch.promote_types(dtype, weight.dtype) if weight is not None and casting == "llama" else dtype
 
 

@@ -62,10 +62,10 @@ def backward(plan: Plan, work: Backward) -> None:
     )
     for partial, gradient in zip(sums, gradients, strict=True):
         if partial and gradient:
-            _sum_columns(plan, chip, partial, gradient)
+            sum_columns(plan, chip, partial, gradient)
 
 
-def _sum_columns(plan: Plan, chip: Chip, partial: Buffer, out: Buffer) -> None:
+def sum_columns(plan: Plan, chip: Chip, partial: Buffer, out: Buffer) -> None:
     rows, width = partial.shape
     # Tall, narrow tiles spread a model's width over all cores; a vast width needs no such help.
     cols = max(SUMMED_COLS, width // (8 * chip.cores))

@@ -58,7 +58,9 @@ class Rope(Operator):
         dtype = torch.promote_types(cos.dtype, sin.dtype)
         # As in eager code: a whole rotation keeps its input's order, and a partial one is concatenated.
         return [
-            _empty(x, _swapped(x) and cos.shape[-1] == x.shape[-1], torch.promote_types(x.dtype, dtype))
+            empty_heads(
+                x, is_swapped(x) and cos.shape[-1] == x.shape[-1], torch.promote_types(x.dtype, dtype)
+            )
             for x in (q, k)
         ]
 
@@ -68,7 +70,7 @@ class Rope(Operator):
     def save(self, args: Sequence[Any], result: Any) -> Saved:
         q, k, cos, sin, unsqueeze_dim, interleaved = args
         tensors = (cos, sin, q, k) if cos.requires_grad or sin.requires_grad else (cos, sin)
-        return tensors, (unsqueeze_dim, interleaved, _swapped(q), _swapped(k), q.dtype, k.dtype)
+        return tensors, (unsqueeze_dim, interleaved, is_swapped(q), is_swapped(k), q.dtype, k.dtype)
 
     def constant_outputs(self, *args: Any) -> tuple[int, ...]:
         tables_vary = args[2].requires_grad or args[3].requires_grad
@@ -103,19 +105,19 @@ class Rope(Operator):
 
     def backward_outputs(self, *args: Any) -> list[Tensor]:
         # Each gradient takes its input's order, so that undoing the model's transpose copies nothing.
-        return [_empty(args[index], args[6 + index], args[8 + index]) for index in (0, 1)]
+        return [empty_heads(args[index], args[6 + index], args[8 + index]) for index in (0, 1)]
 
     def backward_work(self, plan: Plan, outputs: list[Buffer], *args: Any) -> layout.Work:
         return layout.arrange(plan, list(args[:4]), outputs, args[4], args[5], transposed=True)
 
 
-def _swapped(x: Tensor) -> bool:
+def is_swapped(x: Tensor) -> bool:
     """Whether `x` is a transpose of its two middle axes, as attention's queries and keys are."""
     strides = x.stride()
     return len(strides) > 2 and bool(0 < strides[-3] < strides[-2])
 
 
-def _empty(like: Tensor, swapped: bool, dtype: torch.dtype) -> Tensor:
+def empty_heads(like: Tensor, swapped: bool, dtype: torch.dtype) -> Tensor:
     order = list(range(like.dim()))
     if swapped:
         order[-3], order[-2] = order[-2], order[-3]

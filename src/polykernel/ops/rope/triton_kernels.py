@@ -8,7 +8,7 @@ from ...runtime.triton_tiles import load_tile, own_tiles, row_mask, store_tile
 
 
 @triton.jit
-def _load_pairs(  # type: ignore[no-untyped-def]
+def load_pairs(  # type: ignore[no-untyped-def]
     pointer: tl.tensor,
     stride: tl.tensor,
     head: tl.tensor,
@@ -31,7 +31,7 @@ def _load_pairs(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _store_pairs(
+def store_pairs(
     pointer: tl.tensor,
     stride: tl.tensor,
     head: tl.tensor,
@@ -72,15 +72,15 @@ def _rotate(
     """All heads of one token of one tensor."""
     one = tl.full((1, 1), 1, tl.int1)
     for pair in range(0, ROTARY // 2, PAIRS):
-        c1, c2 = _load_pairs(cos, 0, 0, one, pair, ROTARY, PAIRS, INTERLEAVED)
-        s1, s2 = _load_pairs(sin, 0, 0, one, pair, ROTARY, PAIRS, INTERLEAVED)
+        c1, c2 = load_pairs(cos, 0, 0, one, pair, ROTARY, PAIRS, INTERLEAVED)
+        s1, s2 = load_pairs(sin, 0, 0, one, pair, ROTARY, PAIRS, INTERLEAVED)
         if TRANSPOSED:
             s1, s2 = -s2, -s1
         for first in range(0, HEADS, ROWS):
             head, present = tl.cast(first, tl.int64), row_mask(first, HEADS, ROWS)
-            x1, x2 = _load_pairs(source, source_stride, head, present, pair, ROTARY, PAIRS, INTERLEAVED)
+            x1, x2 = load_pairs(source, source_stride, head, present, pair, ROTARY, PAIRS, INTERLEAVED)
             y1, y2 = tl.fma(x1, c1, -x2 * s1), tl.fma(x2, c2, x1 * s2)
-            _store_pairs(target, target_stride, head, present, pair, y1, y2, ROTARY, PAIRS, INTERLEAVED)
+            store_pairs(target, target_stride, head, present, pair, y1, y2, ROTARY, PAIRS, INTERLEAVED)
     for col in range(ROTARY, SIZE, 2 * PAIRS):
         for first in range(0, HEADS, ROWS):
             head = tl.cast(first, tl.int64)

@@ -1,0 +1,27 @@
+"""The RMS norm of each query and key head, and their rotation, in one pass. `kernelize` uses it."""
+
+from torch import Tensor
+
+from .._dispatch import Dispatcher
+from .operators import NormedRope
+
+_NORMED_ROPE = Dispatcher[tuple[Tensor, Tensor]](NormedRope())
+
+
+def rms_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    casting: str = "llama",
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`rope(rms_norm(q, q_weight), rms_norm(k, k_weight), cos, sin)`, for tables as wide as a head."""
+    return _NORMED_ROPE.call(
+        q, k, q_weight, k_weight, cos, sin, eps, offset, casting, unsqueeze_dim, interleaved
+    )

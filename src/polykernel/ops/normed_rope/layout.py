@@ -1,0 +1,31 @@
+"""The work as every backend takes it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...runtime.plan import Buffer
+from ..norm.layout import Formula
+
+
+@dataclass(frozen=True)
+class Side:
+    """The queries, or the keys."""
+
+    x: Buffer
+    weight: Buffer
+    normed_dtype: torch.dtype
+    result: Buffer
+    """The output, or in backward the gradient of `x`. It is dense."""
+    grad: Buffer | None = None
+    d_weight: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    formula: Formula
+    sides: tuple[Side, ...]
+    cos: Buffer
+    sin: Buffer
+    unsqueeze_dim: int
+    interleaved: bool

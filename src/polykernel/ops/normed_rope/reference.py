@@ -1,0 +1,23 @@
+"""The definition: two norms, then the rotation."""
+
+from torch import Tensor
+
+from ..norm.reference import rms_norm
+from ..rope.reference import rope
+
+
+def rms_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    casting: str = "llama",
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    q, k = rms_norm(q, q_weight, eps, offset, casting), rms_norm(k, k_weight, eps, offset, casting)
+    return rope(q, k, cos, sin, unsqueeze_dim, interleaved)

@@ -1,0 +1,78 @@
+"""Plans for the Triton kernels."""
+
+from typing import Any
+
+import torch
+
+from ...hardware import describe, plan_grid, plan_rows
+from ...runtime.plan import Plan, vector_width
+from ...runtime.triton_launch import launch
+from ..norm.triton import sum_columns
+from ..rope.layout import Heads, arrange
+from .layout import Work
+from .triton_kernels import normed_rope
+
+LIVE_COPIES = 8
+MOST_QUERY_TILES = 4
+THREAD_BYTES = 32  # One 128-bit access for each half.
+SUMMING_WARPS_PER_CORE = 12  # As many as the registers hold.
+
+
+def forward(plan: Plan, work: Work) -> None:
+    chip, (q, k) = describe(plan.device), work.sides
+    options = work.unsqueeze_dim, work.interleaved, False
+    turn = arrange(plan, [q.x, k.x, work.cos, work.sin], [q.result, k.result], *options)
+    grads: list[Heads | None] = [None, None]
+    if q.grad and k.grad:
+        incoming = arrange(
+            plan, [q.grad, k.grad, turn.cos.buffer, turn.sin.buffer], [q.result, k.result], *options
+        )
+        grads = [incoming.q.source, incoming.k.source]
+    tensors = [turn.q.source, grads[0], turn.q.target, turn.k.source, grads[1], turn.k.target]
+    strides = [
+        n for t in tensors for n in ((t.outer_stride, t.inner_stride, t.head_stride) if t else (0, 0, 0))
+    ]
+    strides += [stride for t in (turn.cos, turn.sin) for stride in (t.outer_stride, t.inner_stride)]
+    buffers = [heads.buffer if heads else None for heads in (*tensors, turn.cos, turn.sin)]
+    vector, element_bytes = vector_width(buffers, [turn.rotary, *strides]), q.x.dtype.itemsize
+    # Both take one tile. It suits the keys, unless the queries would then need too many.
+    heads = max(turn.k.heads, turn.q.heads // MOST_QUERY_TILES)
+    tile = plan_rows(
+        chip,
+        width=turn.rotary,
+        max_rows=heads,
+        row_stride=max(tensor.head_stride for tensor in tensors if tensor),
+        element_bytes=element_bytes,
+        live_copies=LIVE_COPIES,
+        thread_elements=THREAD_BYTES // element_bytes,
+    )
+    tokens = turn.outer * turn.inner
+    per_core = max(1, SUMMING_WARPS_PER_CORE // tile.warps) if q.d_weight else None
+    grid = plan_grid(chip, tokens, per_core=per_core)
+    sums: list[Any] = [
+        side.d_weight and plan.empty((grid, turn.rotary), torch.float32) for side in work.sides
+    ]
+    launch(
+        plan,
+        normed_rope,
+        grid=grid,
+        warps=tile.warps,
+        pointers=[*buffers, q.weight, k.weight, *sums],
+        scalars=[*(n // vector for n in strides), tokens, turn.inner, work.formula.eps, work.formula.offset],
+        Q_HEADS=turn.q.heads,
+        K_HEADS=turn.k.heads,
+        SIZE=turn.rotary,
+        ROWS=tile.rows,
+        PAIRS=tile.cols // 2,
+        INTERLEAVED=work.interleaved,
+        OFFSET=work.formula.offset != 0,
+        ROUNDS_FIRST=work.formula.rounds_first,
+        VECTOR=vector,
+        LOOPS=chip.caps_grid or per_core is not None or tokens > chip.max_grid,
+    )
+    for partial, side in zip(sums, work.sides, strict=True):
+        if side.d_weight:
+            sum_columns(plan, chip, partial, side.d_weight)
+
+
+backward = forward
