@@ -193,6 +193,25 @@ def give_own_forward(head):
     head.forward = lambda x: 2 * nn.Linear.forward(head, x)
 
 
+class Halved(torch.Tensor):
+    """Stands for a quantised weight, whose memory is not its value."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is not functional.linear:
+            return super().__torch_function__(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args) / 2
+
+
+def test_a_weight_of_a_tensor_subclass_is_left_to_it(calls):
+    models = twins(causal_lm("llama", layers=1))
+    for model in models:
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().as_subclass(Halved), False)
+    assert_same_gradients(models, lambda model: model(**batch()).loss)
+    assert [entry.kind for entry in polykernel.report(models[0]).skipped] == ["loss"]
+
+
 UNPLAIN = {
     "hook": lambda model: model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits),
     "pre-hook": lambda model: model.lm_head.register_forward_pre_hook(lambda _, args: 2 * args[0]),

@@ -78,9 +78,13 @@ def trained(trainer, logged=("loss", "eval_loss"), **options):
 def finetune(folder, device):
     """Runs the example on a tiny model and a text as Windows saves it. Returns the folder of the result."""
     start, text, tuned = folder / "tiny model", folder / "my text.txt", folder / "tuned"
-    llamas("cpu")[1].save_pretrained(start)
-    tokenizer().save_pretrained(start)
-    text.write_bytes(("3 4 5 6 7\r\n" * 50).encode("utf-8-sig"))
+    has_ranks = torch.distributed.is_initialized()
+    if not has_ranks or torch.distributed.get_rank() == 0:
+        llamas("cpu")[1].save_pretrained(start)
+        tokenizer().save_pretrained(start)
+        text.write_bytes(("3 4 5 6 7\r\n" * 50).encode("utf-8-sig"))
+    if has_ranks:
+        torch.distributed.barrier()
     paths = ["--model", str(start), "--text", str(text), "--output", str(tuned)]
     options = "--steps 10 --batch 2 --length 8 --learning-rate 0.02" + " --cpu" * (device.type == "cpu")
     with patch("sys.argv", ["finetune.py", *paths, *options.split()]):

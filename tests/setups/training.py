@@ -1,5 +1,8 @@
 """Data, and the comparisons that the set-ups share."""
 
+import copy
+from functools import cache
+
 import pytest
 import torch
 from layers.models import causal_lm, twins
@@ -9,6 +12,11 @@ VOCABULARY = 64
 
 def llamas(device, **options):
     """A kernelized Llama and its untouched twin, the same on every call."""
+    return [copy.deepcopy(model) for model in _llamas(torch.device(device).type, **options)]
+
+
+@cache
+def _llamas(device, **options):
     torch.manual_seed(0)
     return twins(causal_lm("llama", **options).train(), device)
 

@@ -18,7 +18,7 @@ def _rows(axis: int, args: Sequence[Any]) -> bool:
 
 
 def _heads(axis: int, args: Sequence[Any]) -> bool:
-    q, k, cos, _, unsqueeze_dim, _ = args
+    q, k, cos, _, unsqueeze_dim = args[:5]
     return bool(q.dim() == k.dim() == cos.dim() + 1 and axis == unsqueeze_dim % q.dim())
 
 

@@ -1,5 +1,6 @@
 """The operators on DTensors, against their references on whole tensors in float64."""
 
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -67,6 +68,19 @@ LAYERS = {
 @pytest.mark.parametrize(("function", "layouts", "is_local"), LAYERS.values(), ids=LAYERS)
 def test_kernels_run_where_a_rank_needs_no_other(mesh, seen, function, layouts, is_local):
     assert assert_as_whole(mesh, seen, function, layouts) == is_local
+
+
+def test_compiled(mesh):
+    def block(x, weight, linear_weight):
+        return ops.linear_cross_entropy(ops.rms_norm(x, weight), linear_weight, target)
+
+    def compiled_if_spread(x, **others):
+        run = torch.compile(block, backend="aot_eager", fullgraph=True) if isinstance(x, DTensor) else block
+        return run(x, **others)
+
+    target = targets(mesh).remainder(36)
+    layouts = {"x": ((2, 6, 8), Shard(1)), "weight": WEIGHT, "linear_weight": ((36, 8), Shard(0))}
+    assert_as_whole(mesh, Counter(), compiled_if_spread, layouts)
 
 
 def head(classes=CLASSES, input=WHOLE):

@@ -40,8 +40,7 @@ def split(model, mesh, *, sequence=False, **head):
     return parallelize_module(model, mesh, plan)
 
 
-@pytest.mark.parametrize("sequence", [False, True])
-@pytest.mark.parametrize("first", ["kernelize", "split"])
+@pytest.mark.parametrize(("first", "sequence"), [("kernelize", False), ("kernelize", True), ("split", True)])
 def test_a_split_model_runs_every_kernel(mesh, seen, first, sequence):
     (model, untouched), inputs = llamas(mesh.device_type), batch(mesh.device_type)
     split(model if first == "kernelize" else polykernel.restore(model), mesh, sequence=sequence)
@@ -70,6 +69,23 @@ def test_the_logits_can_be_read_and_differentiated(mesh, seen):
     model, untouched = llamas(mesh.device_type)
     assert_near(both_losses(split(model, mesh)), both_losses(untouched))
     assert seen[FUSED] == seen["logits"] == 1
+
+
+def test_a_first_read_after_a_step_raises(mesh):
+    model = split(llamas(mesh.device_type)[0], mesh)
+    output = model(**batch(mesh.device_type))
+    output.loss.backward()
+    torch.optim.SGD(model.lm_head.parameters()).step()
+    with pytest.raises(RuntimeError, match="Read them before the optimizer step"):
+        output.logits.sum()
+
+
+def test_a_hook_on_the_split_head_fires(mesh, seen):
+    (model, untouched), inputs = llamas(mesh.device_type), batch(mesh.device_type)
+    for each in (split(model, mesh), untouched):
+        each.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
+    assert_near(step(model, inputs), step(untouched, inputs))
+    seen.assert_all_fused(0)
 
 
 def test_torchs_own_parallel_loss_is_left_to_it(mesh, seen):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...ops._shards import is_distributed
+from ...ops._shards import is_distributed, local
 from ...ops.loss.sharded import splits_classes
 from ...runtime import KERNEL_DTYPES
+from ...runtime.program import is_plain
 from ..built_in import has_hooks
 
 _UNHOOKED = nn.Module()
@@ -47,7 +48,9 @@ def _is_linear(head: Any) -> bool:
     if cls.__call__ is not nn.Module.__call__ or head._backward_hooks or head._backward_pre_hooks:
         return False
     # A parametrized weight is computed on each access. Global hooks are on every module.
-    return "weight" in head._parameters and "bias" in head._parameters and not has_hooks(_UNHOOKED)
+    if "weight" not in head._parameters or "bias" not in head._parameters or has_hooks(_UNHOOKED):
+        return False
+    return is_plain(local(head.weight)) and is_plain(local(head.bias))  # A quantised one is a subclass.
 
 
 def _operands(head: nn.Linear, input: Tensor) -> tuple[Any, Any, Any]:
