@@ -26,13 +26,15 @@ def split(model, mesh, *, sequence=False, **head):
     layer = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
     layer |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
     layer |= {name: RowwiseParallel(**rowwise) for name in ("self_attn.o_proj", "mlp.down_proj")}
-    plan = {"lm_head": ColwiseParallel(**head or {"output_layouts": Replicate()})}
+    head = head or {"input_layouts": SEQUENCE if sequence else Replicate(), "output_layouts": Replicate()}
+    plan = {"lm_head": ColwiseParallel(**head)}
     if sequence:
         layer |= {name: SequenceParallel() for name in ("input_layernorm", "post_attention_layernorm")}
         layer["self_attn"] = PrepareModuleInput(
             input_kwarg_layouts={"hidden_states": SEQUENCE},
             desired_input_kwarg_layouts={"hidden_states": Replicate()},
         )
+        layer["mlp"] = PrepareModuleInput(input_layouts=SEQUENCE, desired_input_layouts=Replicate())
         plan["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate(), **rowwise)
         plan["model.norm"] = SequenceParallel()
     for each in model.model.layers:
