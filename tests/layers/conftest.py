@@ -2,21 +2,11 @@ from collections import Counter
 
 import pytest
 
-from polykernel import ops
+from support.counting import counting
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls():
     """How often each operator has been called."""
-    counts = Counter()
-
-    def counted(name, function):
-        def call(*args, **kwargs):
-            counts[name] += 1
-            return function(*args, **kwargs)
-
-        return call
-
-    for name in ops.__all__:
-        monkeypatch.setattr(ops, name, counted(name, getattr(ops, name)))
-    return counts
+    with counting(Counter()) as counts:
+        yield counts

@@ -18,7 +18,7 @@ MODELS = {
     "llama": ({}, LLAMA),
     "mistral": ({}, LLAMA),
     "qwen2": ({}, LLAMA),
-    "qwen3": ({}, LLAMA | {"rms_norm": 7}),
+    "qwen3": ({}, {"rms_norm": 3, "add_rms_norm": 2, "rms_norm_rope": 2, "swiglu": 2, **LOSS}),
     "gemma2": ({}, {"rms_norm": 7, "add_rms_norm": 2, "rope": 2, "geglu": 2, **LOSS}),
     "phi3": (
         {"partial_rotary_factor": 0.5, "resid_pdrop": 0.1},

@@ -1,13 +1,11 @@
 """What really ran: which kernels, which references, and how often logits were computed."""
 
 from collections import Counter
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 
-from polykernel import ops
 from polykernel.layers.logits.projection import Projection
 from polykernel.ops._operator import Operator
 from polykernel.ops.loss import reference, sharded
+from support.counting import counting
 
 FUSED = "linear_cross_entropy"
 LAYER_KERNELS = ("norm", "rope", "glu")
@@ -26,27 +24,10 @@ class Seen(Counter):
         assert (self[FUSED], self["logits"]) == (losses, 0), self
 
 
-@contextmanager
 def watch():
-    seen = Seen()
-
-    def counted(owner, attribute, name):
-        function = getattr(owner, attribute)
-
-        def call(*args, **kwargs):
-            seen[name] += 1
-            return function(*args, **kwargs)
-
-        return patch.object(owner, attribute, call)
-
-    places = [(ops, name, name) for name in ops.__all__]
-    places += [(cls, "reference", "reference") for cls in _subclasses(Operator) if "reference" in vars(cls)]
+    places = [(cls, "reference", "reference") for cls in _subclasses(Operator) if "reference" in vars(cls)]
     places += [(reference, "loss_of", "reference"), (Projection, "compute", "logits")]
-    places += [(sharded, "token_losses", "sharded")]
-    with ExitStack() as stack:
-        for place in places:
-            stack.enter_context(counted(*place))
-        yield seen
+    return counting(Seen(), [*places, (sharded, "token_losses", "sharded")])
 
 
 def _subclasses(cls):

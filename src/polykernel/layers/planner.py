@@ -98,6 +98,10 @@ def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], reques
     edits: list[Edit] = []
     for finding in findings:
         edit, reason = finding.edit, finding.reason
+        if finding.beside:
+            if edit is not None and _extend(plan, finding):
+                edits.append(edit)
+            continue
         if edit is not None and free_slot(module) is None:
             edit, reason = None, _TAKEN
         if edit is not None and finding.kind is not None:
@@ -123,6 +127,17 @@ def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], reques
         if finding.child is not None and (edit is not None or finding.kind is None):
             plan.notes.append((finding.child, finding.note if edit else f"not {finding.note}: {reason}"))
     plan.recipe = tuple(edits) or None
+
+
+def _extend(plan: Record, finding: Finding) -> bool:
+    """Add the finding's remark to the built-in kernel that it goes beside. False if there is none."""
+    for index, outcome in enumerate(plan.outcomes):
+        if outcome.kind in finding.beside and outcome.replaced and outcome.built_in:
+            if finding.note not in outcome.reason:
+                reason = "; ".join(filter(None, (outcome.reason, finding.note)))
+                plan.outcomes[index] = replace(outcome, reason=reason)
+            return True
+    return False
 
 
 def _layer_name(formula: Formula) -> str:

@@ -98,9 +98,7 @@ class Dispatcher(Generic[Result]):
             if program is None:
                 if all(grad is None for grad in grads):
                     return (None,) * (1 + len(needs))
-                program = self._backward_for(route.backend, grads, tensors) or partial(
-                    self._learn, route, key
-                )
+                program = self.backward_for(route.backend, grads, tensors) or partial(self._learn, route, key)
             gradients = differentiate(program, grads, (tensors, options), needs)
             return (None, *gradients) + (None,) * (len(needs) - len(gradients))
 
@@ -111,7 +109,7 @@ class Dispatcher(Generic[Result]):
         program = self.backward.cached_program(route.backend, args)
         return (remember(route.backwards, key, program) if key else program)(*args)
 
-    def _backward_for(self, backend: str, grads: Sequence[Any], saved: Sequence[Any]) -> Program | None:
+    def backward_for(self, backend: str, grads: Sequence[Any], saved: Sequence[Any]) -> Program | None:
         """What must stand in for a bare launch of backward's kernels, if anything."""
         if backend == "reference" or needs_reference_backward(grads):
             return self.operator.backward_reference
@@ -123,7 +121,7 @@ class Dispatcher(Generic[Result]):
         gradients: Sequence[Tensor | None] = ()
         if any(grad is not None for grad in grads):
             (backend, options), tensors = ctx.call, ctx.saved_tensors
-            backward = self._backward_for(backend, grads, tensors) or partial(self.backward.run, backend)
+            backward = self.backward_for(backend, grads, tensors) or partial(self.backward.run, backend)
             gradients = self.operator.differentiate(backward, grads, (tensors, options), needs)
         return (*gradients, *(None,) * (len(needs) - len(gradients)))
 

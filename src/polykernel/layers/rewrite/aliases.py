@@ -1,8 +1,9 @@
 """What becomes of a tensor in a forward, followed through the variables that hold it."""
 
 import ast
+from itertools import pairwise
 
-from .syntax import assigned_name, dotted_name, is_private_to, own_nodes
+from .syntax import assigned_name, dotted_name, first_call, is_private_to, mentions, own_nodes
 
 
 def only_feeds_arithmetic(
@@ -30,6 +31,25 @@ def only_feeds_arithmetic(
             return False
         aliases.discard(target or "")
     return ends_function or not aliases
+
+
+def sole_consumer(function: ast.FunctionDef, value: ast.expr) -> ast.Call | None:
+    """The call that takes `value` alone, directly or through a variable in the next statement, if nothing
+    else can see that value.
+    """
+    for node in own_nodes(function):
+        if isinstance(node, ast.Call) and node.args == [value] and not node.keywords:
+            return node
+    for index, (statement, use) in enumerate(pairwise(function.body)):
+        if (name := assigned_name(statement)) and getattr(statement, "value", None) is value:
+            call = first_call(use)
+            if not call or call.keywords or [dotted_name(arg) for arg in call.args] != [(name,)]:
+                return None
+            reassigned = assigned_name(use) == name
+            dropped = reassigned or not mentions(name, *function.body[index + 2 :])
+            once = mentions(name, use) == 1 + reassigned
+            return call if once and dropped and is_private_to(function, name) else None
+    return None
 
 
 def callees_of_overwritten(function: ast.FunctionDef) -> set[tuple[str, ...]]:

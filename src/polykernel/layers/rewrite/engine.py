@@ -11,15 +11,25 @@ from torch import nn
 from .aliases import callees_of_overwritten
 from .gated import GatedProduct
 from .head import HeadCall
+from .normed_rope import NormedRope
 from .patch import Patch
 from .rebuild import build, rewrap, wrapper_chain
-from .residual import ResidualAdd
+from .residual import ResidualAdd, ResidualFork
 from .rope import RopeCall
+from .shared import SharedInput
 from .site import Edit, Finding, Scope, Site
 from .source import Source, source_of
 from .syntax import mentions
 
-RULES: tuple[type[Site], ...] = (GatedProduct, RopeCall, ResidualAdd, HeadCall)
+RULES: tuple[type[Site], ...] = (
+    GatedProduct,
+    RopeCall,
+    ResidualAdd,
+    HeadCall,
+    ResidualFork,
+    NormedRope,
+    SharedInput,
+)
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedProduct, "rope": RopeCall, "loss": HeadCall}
 
 
@@ -34,10 +44,10 @@ def examine_forward(scope: Scope) -> list[Finding]:
     findings: list[Finding] = []
     claimed: set[object] = set()
     for number, site in enumerate(sites):
-        if site.node not in claimed and (finding := site.examine(scope, number)):
+        if claimed.isdisjoint(site.nodes) and (finding := site.examine(scope, number)):
             findings.append(finding)
             if finding.edit:
-                claimed.add(site.node)
+                claimed.update(site.nodes)
     if all(finding.kind != "loss" for finding in findings):
         findings += HeadCall.suspect(scope, "its forward does not call the head itself")
     return findings

@@ -1,19 +1,24 @@
-"""The product of an activation and another tensor, as one operator. The projections are called as before.
+"""The product of an activation and another tensor, as one operator.
 
     self.act(gate) * up     self.act(gate) * up if (found := ready(self.act)) is None else fuse(found, ...)
 
 The activation may also be assigned to a variable first, and `gate` and `up` may be the halves of one tensor.
+A linear layer that is the product's only use shares its autograd node, so that the product is not saved.
 """
 
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from inspect import isbuiltin, isfunction
+from typing import Any, cast
 
 from torch import nn
 
 from ...recognize import Activation, Unrecognized, candidate_kind
-from .gating import GATED_OPERATORS, gating_helpers
+from .aliases import sole_consumer
+from .gating import GATED_OPERATORS, finish_projection, gating_helpers
+from .linears import is_linear
 from .patch import Patch
 from .site import Edit, Finding, Scope, Site
 from .syntax import (
@@ -55,6 +60,14 @@ class GatedProduct(Site):
                     elif block is function.body and (call := _deferrable_call(function, index, gate, up)):
                         yield cls(product, call, gate is product.left, deferred=True, tree=function)
 
+    @cached_property
+    def consumer(self) -> ast.Call | None:
+        return sole_consumer(self.tree, self.node) if self.tree else None
+
+    @property
+    def nodes(self) -> list[ast.expr]:
+        return [self.node, self.consumer] if self.consumer else [self.node]
+
     def _with_halves(self, previous: ast.stmt, up: ast.expr) -> "GatedProduct":
         match previous:
             case ast.Assign(targets=[ast.Tuple(elts=[ast.Name(id=first), ast.Name(id=second)])], value=split):
@@ -89,7 +102,9 @@ class GatedProduct(Site):
             why = found.reason if isinstance(found, Unrecognized) else "it has no gated kernel"
             return Finding("gated_mlp", reason=f"the activation {'.'.join(name)} is left alone: {why}")
         note, whole = "fused into the gated product", self._is_plain_mlp(scope)
-        return Finding("gated_mlp", Edit(number, detail), child=child, note=note, is_whole_forward=whole)
+        layer = dotted_name(self.consumer.func) if self.consumer else ()
+        edit = Edit(number, (detail, bool(scope.attribute(layer)) and is_linear(scope.resolve(layer))))
+        return Finding("gated_mlp", edit, child=child, note=note, is_whole_forward=whole)
 
     def _is_plain_mlp(self, scope: Scope) -> bool:
         """Whether the forward is this product between projections, and nothing else."""
@@ -101,7 +116,13 @@ class GatedProduct(Site):
 
     def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
         node, call, found, packed = self.node, self.call, patch.variable(), "None"
-        ready, fuse = map(patch.helper, gating_helpers(edit.detail, self.gate_first, self.gate_is_first_half))
+        detail, defers = cast(Any, edit.detail)
+        ready, fuse = map(
+            patch.helper, gating_helpers(detail, self.gate_first, self.gate_is_first_half, defers)
+        )
+        if defers and (consumer := self.consumer):
+            template = f"{patch.helper(finish_projection)}(LAYER, VALUE)"
+            patch.replace(consumer, template, LAYER=lambda: consumer.func, VALUE=lambda: consumer.args[0])
         if self.packed is not None:
             patch.replace(self.packed, f"({(packed := patch.variable())} := ORIGINAL)")
         test = f"({found} := {ready}(CALLEE)) is None"

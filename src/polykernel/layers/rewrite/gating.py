@@ -1,22 +1,26 @@
 """What a rewritten gated product calls when it runs."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ... import ops
 from ...ops._operator import widens_under_autocast
+from ...ops.projection import PACKED, SPLIT, Gating, may_fuse, project_gated
 from ...recognize import Activation
 from ..built_in import fusable_formula, is_dense, is_row_major, is_unchanged
+from .linears import linear_parameters
 
-GATED_OPERATORS = ("silu", "gelu", "gelu_tanh")
+GATED_OPERATORS = tuple(SPLIT)
 
 
-def gating_helpers(detail: Any, gate_first: bool, gate_is_first_half: bool) -> tuple[Any, Callable[..., Any]]:
+def gating_helpers(
+    detail: Any, gate_first: bool, gate_is_first_half: bool, defers: bool
+) -> tuple[Any, Callable[..., Any]]:
     """`ready(callee)`, which gives the activation's formula if it need not be called, and `fuse`.
 
     `detail` is None if the activation is a submodule, and otherwise (function, options, formula).
+    If it `defers`, the result of `fuse` must go to `finish_projection`.
     """
     function, options, formula = detail or (None, (), None)
     keywords = dict(options)
@@ -31,7 +35,11 @@ def gating_helpers(detail: Any, gate_first: bool, gate_is_first_half: bool) -> t
             fits = dtype == up.dtype and dtype in activation.dtypes
             fits = fits and (activation.follows_strides or is_row_major(gate))
             if fits and not (activation.widens and widens_under_autocast(gate)):
-                return _gated(activation.operator, gate, up, packed, gate_is_first_half)
+                # On the packed tensor, backward writes one gradient and does not have to join two.
+                gating = PACKED.get((activation.operator, gate_is_first_half)) if is_dense(packed) else None
+                tensors = (gate, up) if gating is None else (packed,)
+                gating = gating or SPLIT[activation.operator]
+                return _Pending(gating, tensors) if defers and may_fuse() else gating(*tensors)
         return callee(left, **keywords) * right if gate_first else left * callee(right, **keywords)
 
     return _module_ready if detail is None else function_ready, fuse
@@ -44,13 +52,18 @@ def _module_ready(module: Any) -> Activation | None:
     return activation if not activation.facts or is_unchanged(module, activation) else None
 
 
-def _gated(operator: str, gate: Tensor, up: Tensor, packed: Any, gate_is_first_half: bool) -> Tensor:
-    # On the packed tensor, backward writes one gradient and does not have to join two.
-    whole = isinstance(packed, Tensor)
-    if operator == "silu":
-        if whole:
-            return ops.silu_and_mul(packed) if gate_is_first_half else ops.mul_and_silu(packed)
-        return ops.swiglu(gate, up)
-    if whole and gate_is_first_half:
-        return ops.gelu_and_mul(packed) if operator == "gelu" else ops.gelu_tanh_and_mul(packed)
-    return ops.geglu(gate, up, "none" if operator == "gelu" else "tanh")
+class _Pending(NamedTuple):
+    """A gated product that is left for the layer that takes it."""
+
+    gating: Gating
+    tensors: tuple[Tensor, ...]
+
+
+def finish_projection(layer: Any, value: Any) -> Any:
+    """`layer(value)`, for a value that `fuse` may have left pending."""
+    if type(value) is not _Pending:
+        return layer(value)
+    gating, tensors = value
+    parameters = linear_parameters(layer, tensors[0])
+    output = parameters and project_gated(gating, tensors, *parameters)
+    return layer(gating(*tensors)) if output is None else output

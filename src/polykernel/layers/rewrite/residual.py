@@ -1,42 +1,86 @@
-"""A residual add, fused into the RMS norm that is applied to it next.
+"""The residual stream around an RMS norm. An add is fused into the norm that is applied to it next:
 
 h = residual + h            h = (pair := add_and_norm(residual, h, self.norm))[1]
 residual = h                residual = h
 h = self.norm(h)            h = self.norm(h) if pair[0] is None else pair[0]
+
+Where the sum comes from another forward, backward's kernel still adds the two gradients of the fork:
+
+residual = h                residual = h
+h = self.norm(h)            h = (pair := norm_at_fork(h, self.norm), residual := pair[1])[0][0]
+
+Either way, linear layers that take the norm's output during this forward make it again instead of saving it.
 """
 
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from ... import ops
+from ...ops._context import intercepted
+from ...ops.norm.residual import rms_norm_and_input
+from ...ops.projection import Recipe, has_kernel, offer_recipe
 from ...runtime import KERNEL_DTYPES
-from ..built_in import fusable_formula, is_dense, is_row_major, norm_arguments
+from ...runtime.program import is_plain
+from ..built_in import SMALL_INPUT, fusable_formula, is_dense, is_row_major, norm_arguments
 from .aliases import only_feeds_arithmetic
 from .patch import Patch
 from .site import Edit, Finding, Scope, Site
-from .syntax import assigned_name, blocks, dotted_name, first_call
+from .syntax import assigned_name, blocks, dotted_name, first_call, mentions
 
 _NOTE = "fused with the residual add before it"
 
 
-def add_and_norm(left: Any, right: Any, module: Any) -> tuple[Tensor | None, Any]:
-    """The norm of the sum, or None if the module has to be called for it; and the sum."""
+def add_and_norm(left: Any, right: Any, module: Any) -> tuple[Tensor | None, Any, Recipe | None]:
+    """The norm of the sum, or None if the module has to be called for it; the sum; and the norm's recipe."""
     norm = fusable_formula(module, "rms_norm")
     if norm is not None and is_dense(left) and is_dense(right) and left.shape == right.shape:
         if not (is_row_major(left) and is_row_major(right)):
-            return None, left + right
+            return None, left + right, None
         dtype, other = left.dtype, right.dtype
         if other != dtype and dtype in KERNEL_DTYPES and other in KERNEL_DTYPES:
             dtype = other = torch.float32  # What any two of them promote to.
         found = norm_arguments(module, norm, left, dtype) if other == dtype else None
         if found is not None:
-            return ops.add_rms_norm(right, left, found[0], found[1], offset=norm.offset, casting=found[2])
-    return None, left + right
+            weight, eps, casting = found
+            normed, total = ops.add_rms_norm(right, left, weight, eps, offset=norm.offset, casting=casting)
+            if is_compiling() or not normed.requires_grad or type(normed) is not Tensor:
+                return normed, total, None
+            return normed, total, _offer(normed, total, weight, eps, norm.offset, casting)
+    return None, left + right, None
+
+
+def norm_at_fork(x: Any, module: Any) -> tuple[Any, Any, Recipe | None]:
+    """`module(x)`, what to use in place of `x` from here on, and the norm's recipe."""
+    if (
+        type(x) is Tensor
+        and x.requires_grad
+        and not is_compiling()
+        and is_grad_enabled()
+        and not intercepted()
+    ):
+        norm = fusable_formula(module, "rms_norm")
+        fits = norm is not None and is_dense(x) and x.is_contiguous() and has_kernel(x)
+        # A single call of torch's is the cheapest for a small input.
+        if fits and not (norm.single_call and x.numel() < SMALL_INPUT and not x.is_cpu):
+            found = norm_arguments(module, norm, x, x.dtype)
+            if found is not None and is_plain(found[0]):
+                weight, eps, casting = found
+                normed, passed = rms_norm_and_input(x, weight, eps, norm.offset, casting)
+                return normed, passed, _offer(normed, x, weight, eps, norm.offset, casting)
+    return module(x), x, None
+
+
+def _offer(normed: Tensor, x: Tensor, weight: Any, eps: float, offset: float, casting: str) -> Recipe | None:
+    return offer_recipe(
+        normed, Recipe(partial(ops.rms_norm, eps=eps, offset=offset, casting=casting), (x, weight))
+    )
 
 
 @dataclass
@@ -46,6 +90,10 @@ class ResidualAdd(Site):
     statement: ast.stmt  # The one that makes the call.
     # Fused, the norm's gradient joins the sum's inside one kernel. Code that holds the sum could tell.
     escapes: bool = True
+
+    @property
+    def nodes(self) -> list[ast.expr]:
+        return [self.node, self.call]
 
     @classmethod
     def find(cls, function: ast.FunctionDef) -> Iterator[Site]:
@@ -89,13 +137,54 @@ class ResidualAdd(Site):
         return Finding(None, Edit(number, None), child=child, note=_NOTE)
 
     def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
-        pair, node = patch.variable(), self.node
+        pair, recipe, node = patch.variable(), patch.variable(), self.node
         patch.replace(
             node,
-            f"({pair} := {patch.helper(add_and_norm)}(LEFT, RIGHT, NORM))[1]",
+            f"({pair} := {patch.helper(add_and_norm)}(LEFT, RIGHT, NORM), {recipe} := {pair}[2])[0][1]",
             LEFT=lambda: node.left,
             RIGHT=lambda: node.right,
             NORM=lambda: self.call.func,
         )
         patch.replace(self.call, f"ORIGINAL if {pair}[0] is None else {pair}[0]")
+        patch.delete_after(self.statement, pair)
+
+
+@dataclass
+class ResidualFork(Site):
+    node: ast.Call
+    statement: ast.stmt
+    residual: str  # The variable that keeps the norm's input.
+
+    @classmethod
+    def find(cls, function: ast.FunctionDef) -> Iterator[Site]:
+        for block in blocks(function):
+            for index, statement in enumerate(block):
+                match statement:
+                    case ast.Assign(
+                        targets=[ast.Name(id=target)],
+                        value=ast.Call(args=[ast.Name(id=name)], keywords=[]) as call,
+                    ):
+                        copy, later = block[index - 1], block[index + 1 :]
+                        is_copy = index > 0 and dotted_name(getattr(copy, "value", copy)) == (name,)
+                        residual = (assigned_name(copy) if is_copy else None) or name
+                        if residual == target or not mentions(residual, *later):
+                            continue
+                        if only_feeds_arithmetic(function, residual, later, block is function.body, call):
+                            yield cls(call, statement, residual)
+
+    @classmethod
+    def suspect(cls, scope: Scope, reason: str) -> Iterator[Finding]:
+        return iter(())
+
+    def examine(self, scope: Scope, number: int) -> Finding | None:
+        child = scope.attribute(dotted_name(self.node.func))
+        if child not in scope.children_of_kind("rms_norm"):
+            return None
+        return Finding(None, Edit(number, None), child=child, note="fused with the residual's gradient")
+
+    def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
+        pair, call = patch.variable(), self.node
+        steps = f"{pair} := {patch.helper(norm_at_fork)}(INPUT, NORM), {self.residual} := {pair}[1]"
+        template = f"({steps}, {patch.variable()} := {pair}[2])[0][0]"
+        patch.replace(call, template, INPUT=lambda: call.args[0], NORM=lambda: call.func)
         patch.delete_after(self.statement, pair)

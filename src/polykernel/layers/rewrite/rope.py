@@ -63,7 +63,7 @@ class RopeCall(Site):
         names = tuple(keyword for keyword, _ in _arguments(call)[0])
         rope: Rope = detail[2]
         plain = rope.is_standard() and not (any(names) or rope.keeps_dtype or rope.contiguous)
-        helper = _rotation(edit) if plain or edit.kernel else _adapted_rotation(edit, names)
+        helper = plain_rotation(edit) if plain or edit.kernel else _adapted_rotation(edit, names)
         tensors = {
             f"TENSOR_{index}": partial(_operand, call, keyword, index) for index, keyword in enumerate(names)
         }
@@ -92,7 +92,7 @@ def _is_rotary_name(name: str) -> bool:
     return "rotary" in name.lower() or "rope" in name.lower().split("_")
 
 
-def _rotation(edit: Edit) -> Callable[..., Any]:
+def plain_rotation(edit: Edit) -> Callable[..., Any]:
     detail: Any = edit.detail
     expected, (extra, options), rope = detail
     keywords = dict(options)
@@ -102,7 +102,7 @@ def _rotation(edit: Edit) -> Callable[..., Any]:
         if callee is expected:
             if mapped is not None:
                 return mapped(module, q, k, cos, sin, *extra, **keywords)
-            heads_axis = _heads_axis(rope, q, k, cos, sin)
+            heads_axis = heads_axis_of(rope, q, k, cos, sin)
             if heads_axis is not None:
                 return ops.rope(q, k, cos, sin, unsqueeze_dim=heads_axis, interleaved=rope.interleaved)
         return callee(q, k, cos, sin, *extra, **keywords)
@@ -118,7 +118,7 @@ def _adapted_rotation(edit: Edit, names: tuple[str | None, ...]) -> Callable[...
 
     def rotate_adapted(module: Any, callee: Any, *tensors: Any) -> Any:
         if callee is expected:
-            heads_axis = _heads_axis(rope, tensors[0], *tensors[-3:])
+            heads_axis = heads_axis_of(rope, tensors[0], *tensors[-3:])
             if heads_axis is not None and tensors[0].shape[heads_axis]:
                 return rotate(ops.rope, rope, heads_axis, tensors)
         named: dict[Any, Any] = dict(zip(names[positional:], tensors[positional:], strict=True))
@@ -127,7 +127,7 @@ def _adapted_rotation(edit: Edit, names: tuple[str | None, ...]) -> Callable[...
     return rotate_adapted
 
 
-def _heads_axis(rope: Rope, q: Any, k: Any, cos: Any, sin: Any) -> int | None:
+def heads_axis_of(rope: Rope, q: Any, k: Any, cos: Any, sin: Any) -> int | None:
     """The operator's `unsqueeze_dim`, or None for tensors unlike those that the function was confirmed on."""
     if not (
         isinstance(q, Tensor)

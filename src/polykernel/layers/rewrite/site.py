@@ -34,6 +34,9 @@ class Finding:
     # The submodule whose work is taken over, and a remark for its entry in the report.
     child: str | None = None
     note: str = ""
+    # For a fusion that is made only beside a built-in kernel of one of these kinds, in the same forward.
+    # That kernel's entry gets the remark.
+    beside: tuple[str, ...] = ()
     # The function that a user's kernel layer stands in for, unless it is the whole forward.
     function: Callable[..., Any] | None = None
     is_whole_forward: bool = False
@@ -83,7 +86,12 @@ class Site(ABC):
     """One place in a forward. What `rewrite` puts there must check on each call that it still applies."""
 
     can_torch_compile: ClassVar[bool] = True
-    node: ast.expr  # The expression that is replaced. Only one site gets it.
+    node: ast.expr
+
+    @property
+    def nodes(self) -> list[ast.expr]:
+        """The expressions that are replaced. Only one site gets each."""
+        return [self.node]
 
     @classmethod
     @abstractmethod

@@ -12,7 +12,12 @@ def forward(plan: Plan, work: Forward) -> None:
 
 
 def backward(plan: Plan, work: Backward) -> None:
-    _call(plan, "activation_backward", work, [work.grad, work.gate, work.up, work.d_gate, work.d_up])
+    _call(
+        plan,
+        "activation_backward",
+        work,
+        [work.grad, work.gate, work.up, work.d_gate, work.d_up, work.product],
+    )
 
 
 def _call(plan: Plan, kernel: str, work: Forward | Backward, tensors: list[Rows | None]) -> None:

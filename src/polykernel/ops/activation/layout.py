@@ -40,6 +40,8 @@ class Backward:
     up: Rows | None
     d_gate: Rows | None
     d_up: Rows | None
+    product: Rows | None = None
+    """Forward's result once more, for a caller who did not keep it."""
 
 
 def alike(plan: Plan, inputs: list[Buffer], outputs: list[Buffer]) -> tuple[Grid, list[Rows]]:

@@ -20,7 +20,9 @@ def forward(plan: Plan, work: Forward) -> None:
 
 
 def backward(plan: Plan, work: Backward) -> None:
-    _record(plan, activation_backward, work, [work.grad, work.gate, work.up, work.d_gate, work.d_up])
+    _record(
+        plan, activation_backward, work, [work.grad, work.gate, work.up, work.d_gate, work.d_up, work.product]
+    )
 
 
 def _record(plan: Plan, kernel: Any, work: Forward | Backward, tensors: Sequence[Rows | None]) -> None:

@@ -10,7 +10,7 @@ from .._samples import Entry, Maker, Sample, Workload
 from . import reference, rope
 
 
-def _attention(
+def attention(
     make: Maker,
     batch: int,
     length: int,
@@ -25,19 +25,19 @@ def _attention(
 
 
 def _samples(make: Maker) -> Iterator[Sample]:
-    yield Sample("grouped heads", _attention(make, 2, 3, (4, 2), 32, (1, 3, 32)))
-    yield Sample("positions per row", _attention(make, 2, 3, (2, 2), 16, (2, 3, 16)))
-    yield Sample("one token", _attention(make, 1, 1, (9, 3), 64, (1, 1, 64)))
-    yield Sample("head size 96", _attention(make, 1, 2, (3, 1), 96, (1, 2, 96)))
-    yield Sample("more heads than a tile", _attention(make, 1, 2, (71, 1), 64, (1, 2, 64)))
-    yield Sample("one pair", _attention(make, 1, 2, (3, 1), 2, (1, 2, 2)))
-    yield Sample("partial", _attention(make, 2, 2, (3, 1), 80, (2, 2, 20)))
-    yield Sample("partial, odd head size", _attention(make, 1, 2, (3, 1), 11, (1, 2, 6)))
-    yield Sample("fp32 tables", _attention(make, 1, 3, (2, 1), 32, (1, 3, 32), dtype=torch.float32))
-    yield Sample("no tokens", _attention(make, 2, 0, (2, 1), 16, (1, 0, 16)))
+    yield Sample("grouped heads", attention(make, 2, 3, (4, 2), 32, (1, 3, 32)))
+    yield Sample("positions per row", attention(make, 2, 3, (2, 2), 16, (2, 3, 16)))
+    yield Sample("one token", attention(make, 1, 1, (9, 3), 64, (1, 1, 64)))
+    yield Sample("head size 96", attention(make, 1, 2, (3, 1), 96, (1, 2, 96)))
+    yield Sample("more heads than a tile", attention(make, 1, 2, (71, 1), 64, (1, 2, 64)))
+    yield Sample("one pair", attention(make, 1, 2, (3, 1), 2, (1, 2, 2)))
+    yield Sample("partial", attention(make, 2, 2, (3, 1), 80, (2, 2, 20)))
+    yield Sample("partial, odd head size", attention(make, 1, 2, (3, 1), 11, (1, 2, 6)))
+    yield Sample("fp32 tables", attention(make, 1, 3, (2, 1), 32, (1, 3, 32), dtype=torch.float32))
+    yield Sample("no tokens", attention(make, 2, 0, (2, 1), 16, (1, 0, 16)))
     interleaved = {"interleaved": True}
-    yield Sample("interleaved", _attention(make, 2, 2, (4, 2), 32, (2, 2, 32)), interleaved)
-    yield Sample("interleaved, partial", _attention(make, 1, 3, (3, 1), 48, (1, 3, 20)), interleaved)
+    yield Sample("interleaved", attention(make, 2, 2, (4, 2), 32, (2, 2, 32)), interleaved)
+    yield Sample("interleaved, partial", attention(make, 1, 3, (3, 1), 48, (1, 3, 20)), interleaved)
     tables = make(1, 3, 16), make(1, 3, 16)
     yield Sample("contiguous", (make(2, 4, 3, 16), make(2, 1, 3, 16), *tables))
     yield Sample("tokens first", (make(2, 3, 4, 16), make(2, 3, 1, 16), *tables), {"unsqueeze_dim": 2})
@@ -47,12 +47,12 @@ def _samples(make: Maker) -> Iterator[Sample]:
     yield Sample(
         "no batch", (make(3, 4, 16), make(3, 2, 16), make(3, 16), make(3, 16)), {"unsqueeze_dim": -2}
     )
-    yield Sample("tables without a batch", _attention(make, 2, 3, (2, 1), 16, (3, 16)), {"unsqueeze_dim": 0})
+    yield Sample("tables without a batch", attention(make, 2, 3, (2, 1), 16, (3, 16)), {"unsqueeze_dim": 0})
 
 
 def _workload(batch: int, length: int, heads: tuple[int, int], size: int) -> list[Workload]:
     def build(make: Maker) -> Sample:
-        q, k, angles, _ = _attention(make, batch, length, heads, size, (1, length, size // 2))
+        q, k, angles, _ = attention(make, batch, length, heads, size, (1, length, size // 2))
         angles = torch.cat((angles, angles), dim=-1)
         return Sample("", (q, k, angles.cos(), angles.sin()))
 

@@ -1,0 +1,131 @@
+"""Linear layers that are called on one variable, as one autograd node.
+
+q = self.q_proj(x)      q = self.q_proj(x) if (made := project(x, self.q_proj, self.k_proj)) is None else ...
+k = self.k_proj(x)      k = self.k_proj(x) if made is None else made.take(1, self.k_proj, x)
+"""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from torch import Tensor
+
+from ...ops.projection import may_fuse, project_shared
+from ..built_in import is_dense
+from .linears import is_linear, linear_parameters
+from .patch import Patch
+from .site import Edit, Finding, Scope, Site
+from .syntax import blocks, dotted_name, is_private_to
+
+_NOTE = "its projections share their backward"
+
+
+class _Outputs:
+    def __init__(self, x: Tensor, layers: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        self._x, self._version, self._layers = x, x._version, layers
+        self._outputs = dict(enumerate(outputs))
+
+    def take(self, index: int, layer: Any, x: Any) -> Any:
+        """`layer(x)`, which was made already unless either has changed since."""
+        output = self._outputs.pop(index)
+        is_current = x is self._x and layer is self._layers[index] and x._version == self._version
+        return output if is_current else layer(x)
+
+
+def project(x: Any, *layers: Any) -> _Outputs | None:
+    """None if the layers have to be called."""
+    if type(x) is not Tensor or not x.requires_grad or not may_fuse():
+        return None
+    if not is_dense(x) or x.dim() < 2 or x.numel() == 0:
+        return None
+    parameters: list[Tensor | None] = []
+    for layer in layers:
+        if (found := linear_parameters(layer, x)) is None:
+            return None
+        parameters += found
+    return _Outputs(x, layers, project_shared(x, parameters))
+
+
+@dataclass
+class SharedInput(Site):
+    node: ast.Call
+    calls: list[ast.Call]  # In the order in which they are sure to be made.
+
+    @property
+    def nodes(self) -> list[ast.expr]:
+        return [*self.calls]
+
+    @classmethod
+    def find(cls, function: ast.FunctionDef) -> Iterator[Site]:
+        for block in blocks(function):
+            for name, statements, calls in _groups(block):
+                # Any other mention of a layer, such as of its weight, might change it between the calls.
+                names = [dotted_name(node) for statement in statements for node in ast.walk(statement)]
+                calls = [call for call in calls if names.count(dotted_name(call.func)) == 1]
+                if len(calls) > 1 and is_private_to(function, name):
+                    yield cls(calls[0], calls)
+
+    @classmethod
+    def suspect(cls, scope: Scope, reason: str) -> Iterator[Finding]:
+        return iter(())
+
+    def examine(self, scope: Scope, number: int) -> Finding | None:
+        names = [dotted_name(call.func) for call in self.calls]
+        linear = tuple(
+            i for i, name in enumerate(names) if scope.attribute(name) and is_linear(scope.resolve(name))
+        )
+        if len(linear) < 2:
+            return None
+        return Finding(None, Edit(number, linear), note=_NOTE, beside=("gated_mlp", "rope"))
+
+    def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
+        calls, made = [self.calls[index] for index in cast(Any, edit.detail)], patch.variable()
+        layers = ", ".join(ast.unparse(call.func) for call in calls)
+        first = f"({made} := {patch.helper(project)}(INPUT, {layers}))"
+        for index, call in enumerate(calls):
+            patch.replace(
+                call,
+                f"ORIGINAL if {made if index else first} is None else {made}.take({index}, LAYER, INPUT)",
+                LAYER=partial(getattr, call, "func"),
+                INPUT=partial(call.args.__getitem__, 0),
+            )
+
+
+def _groups(block: list[ast.stmt]) -> Iterator[tuple[str, list[ast.stmt], list[ast.Call]]]:
+    """Calls on one value of a variable in a run of assignments, and the statements that they span."""
+    groups: dict[str, list[tuple[int, ast.Call]]] = {}
+    ended: list[tuple[str, list[tuple[int, ast.Call]]]] = []
+    for index, statement in enumerate(block):
+        targets = getattr(statement, "targets", ())
+        stored = [node for target in targets for node in ast.walk(target)]
+        value = statement.value if isinstance(statement, (ast.Assign, ast.Return)) else None
+        for call in _sure_calls(value):
+            groups.setdefault(dotted_name(call.args[0])[0], []).append((index, call))
+        # A bare call or a store into an object is there for its effect, which could be on a layer.
+        is_plain = value is not None and not any(
+            isinstance(node, (ast.Attribute, ast.Subscript)) for node in stored
+        )
+        rebound = {node.id for node in stored if isinstance(node, ast.Name)}
+        ended += [(name, groups.pop(name)) for name in list(groups) if name in rebound or not is_plain]
+    for name, found in (*ended, *groups.items()):
+        yield name, block[found[0][0] : found[-1][0] + 1], [call for _, call in found]
+
+
+def _sure_calls(node: ast.AST | None) -> Iterator[ast.Call]:
+    """The calls of an attribute on a variable that evaluating `node` is sure to make, in their order."""
+    parts: list[ast.expr] = []
+    match node:
+        case ast.Call(func=ast.Attribute(value=ast.Name()), args=[ast.Name()], keywords=[]):
+            yield node
+        case ast.Call(func=callee, args=args, keywords=keywords):
+            parts = [callee, *args, *(keyword.value for keyword in keywords)]
+        case ast.BinOp(left=left, right=right):
+            parts = [left, right]
+        case ast.Tuple(elts=elements):
+            parts = elements
+        case ast.Attribute(value=owner):
+            parts = [owner]
+    for part in parts:
+        yield from _sure_calls(part)

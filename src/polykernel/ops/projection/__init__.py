@@ -1,0 +1,20 @@
+"""Linear layers that share an autograd node with what comes before them. `kernelize` uses them.
+
+They are for eager training calls only, where `may_fuse` allows. The products are torch's own.
+"""
+
+from .conditions import has_kernel, may_fuse
+from .gated import PACKED, SPLIT, Gating, project_gated
+from .shared import Recipe, offer_recipe, project_shared
+
+__all__ = [
+    "PACKED",
+    "SPLIT",
+    "Gating",
+    "Recipe",
+    "has_kernel",
+    "may_fuse",
+    "offer_recipe",
+    "project_gated",
+    "project_shared",
+]

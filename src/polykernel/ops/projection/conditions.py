@@ -1,0 +1,44 @@
+"""When a linear layer may run inside an autograd function of ours, and its backward in place."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _get_function_stack_at, _is_any_autocast_enabled, _len_torch_function_stack
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.compiler import is_compiling
+from torch.nn import functional
+from torch.utils._device import DeviceContext
+
+from ...runtime import backends
+from .._context import backend_for, intercepted, needs_reference_backward, runs_directly
+
+
+def may_fuse() -> bool:
+    """Whether autograd is recording, and nothing else is.
+
+    Checkpointing, which hooks the saved tensors, must see the same ones in both of its passes, and skips a
+    last product only if that is torch's own.
+    """
+    if is_compiling() or not is_grad_enabled() or intercepted():
+        return False
+    if _top_saved_tensors_default_hooks(False) is not None or functional.linear is not torch._C._nn.linear:
+        return False
+    modes = _len_torch_function_stack()
+    return modes == 0 or (modes == 1 and type(_get_function_stack_at(0)) is DeviceContext)
+
+
+def has_kernel(x: Tensor) -> bool:
+    return x.numel() > 0 and _has_kernels(backends.forced, x.device, x.dtype)
+
+
+@cache
+def _has_kernels(forced: str | None, device: torch.device, dtype: torch.dtype) -> bool:
+    return backend_for(forced, device, (dtype,)) != "reference"
+
+
+def is_ordinary_backward(tensors: Sequence[Any]) -> bool:
+    """Whether nothing differentiates, batches, traces or casts this backward."""
+    return runs_directly(tensors) and not (needs_reference_backward(tensors) or _is_any_autocast_enabled())
