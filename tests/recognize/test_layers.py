@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 from polykernel.recognize import Activation, Norm, Recognizer, Unrecognized, candidate_kind
@@ -283,15 +284,15 @@ def test_instances_of_one_class_are_told_apart():
 
 @pytest.mark.parametrize(
     "context",
-    [torch.no_grad, torch.inference_mode, lambda: torch.device("meta"), lambda: torch.autocast("cpu")],
+    [torch.no_grad, torch.inference_mode, lambda: torch.device("meta"), lambda: torch.autocast("cpu"), FakeTensorMode],
 )
 def test_the_callers_context_does_not_matter(context):
     def forward(self, x):
         return self.g * rms(x.float(), self.e).to(x.dtype)
 
-    expected = recognize(layer(forward))
+    expected, module = recognize(layer(forward)), layer(forward).half()
     with context():
-        assert recognize(layer(forward).half()) == expected
+        assert recognize(module) == expected
     assert isinstance(expected, Norm)
 
 

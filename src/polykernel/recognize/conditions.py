@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import product
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .formulas import Refusal
 
@@ -38,8 +39,10 @@ def isolated() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(torch.device("cpu"))
+        if torch._C._len_torch_function_stack():  # It may hold a default device. Ours would slow every call.
+            stack.enter_context(torch.device("cpu"))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         if "torch._dynamo" in sys.modules:

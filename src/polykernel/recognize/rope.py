@@ -52,7 +52,9 @@ def match_rope(function: Callable[..., Any], rotated: int) -> Rope:
     narrow = (torch.bfloat16, torch.float32)
     if not agrees(rope, layouts[0], narrow):
         rope = replace(rope, keeps_dtype=agrees(replace(rope, keeps_dtype=True), layouts[0], narrow))
-    dtypes = tuple(pair for pair in DTYPE_PAIRS if all(agrees(rope, layout, pair) for layout in layouts))
+    dtypes = tuple(
+        pair for pair in DTYPE_PAIRS if pair == _FP32 or all(agrees(rope, layout, pair) for layout in layouts)
+    )
     rope = replace(rope, layouts=layouts, dtypes=dtypes, contiguous=_concatenates(function, rope, layouts[0]))
     for wider in (replace(rope, partial=True), replace(rope, partial=True, trailing=True)):
         if all(agrees(wider, layout, pair, _PASSED) for layout in layouts for pair in dtypes):
@@ -84,7 +86,8 @@ def _guesses(function: Callable[..., Any], rotated: int) -> Iterator[Rope]:
 def _agrees(
     function: Callable[..., Any], rope: Rope, layout: Layout, dtypes: Dtypes, passed: int = 0
 ) -> bool:
-    for sizes in _SIZES:
+    # The function cannot branch on a size, so broadcasting need not be tried in every dtype.
+    for sizes in _SIZES if dtypes == _FP32 else _SIZES[:1]:
         inputs = _sample(rope, layout, dtypes, sizes, passed)
         try:
             with errors_as_refusals():

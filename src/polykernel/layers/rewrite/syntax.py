@@ -13,10 +13,12 @@ SIMPLE_STATEMENTS = (ast.Assign, ast.Return, ast.Expr)
 
 def own_nodes(root: ast.AST) -> Iterator[ast.AST]:
     """The nodes under a statement or in a function's body, without those of inner scopes."""
-    for child in root.body if isinstance(root, ast.FunctionDef) else ast.iter_child_nodes(root):
-        if not isinstance(child, _SCOPES):
-            yield child
-            yield from own_nodes(child)
+    pending = list(root.body if isinstance(root, ast.FunctionDef) else ast.iter_child_nodes(root))[::-1]
+    while pending:
+        if not isinstance(node := pending.pop(), _SCOPES):
+            yield node
+            if not isinstance(node, (ast.Name, ast.Constant)):
+                pending += reversed([*ast.iter_child_nodes(node)])
 
 
 def blocks(function: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
