@@ -89,8 +89,11 @@ class Rope(Operator):
         used = [index for index in (0, 1) if grads[index] is not None]
         gradients: list[Tensor | None] = [None, None]
         if needs[0] or needs[1]:
-            # The kernel always turns two tensors; an unused output's place is filled with the other.
-            both = backward(grads[used[0]], grads[used[-1]], cos, sin, *options)
+            # The kernel always turns two tensors; an unused output's place gets one head of the other.
+            assert cos is not None
+            heads, other = layout.head_axis(cos.dim(), options[0]), grads[used[0]]
+            filler = other.narrow(heads, 0, min(1, other.shape[heads]))
+            both = backward(*(filler if grad is None else grad for grad in grads[:2]), cos, sin, *options)
             gradients = [both[index] if needs[index] and index in used else None for index in (0, 1)]
         if needs[2] or needs[3]:
             wanted, tensors = (False, False, needs[2], needs[3]), (*inputs, cos, sin)
