@@ -317,7 +317,7 @@ def scaled_in_place(logits):
         (lambda logits: logits.flatten(0, 1).reshape(logits.shape), True),
         (lambda logits: logits * -1, False),
         (lambda logits: logits.tanh().tanh(), False),
-        (lambda logits: logits + torch.arange(64) / 9, False),
+        (lambda logits: logits * 2 + torch.arange(64) / 9, False),
         (lambda logits: logits.view(64, -1).view(logits.shape), False),
         (lambda logits: logits.half().float(), False),
         (lambda logits: logits.detach() + 0 * logits, False),

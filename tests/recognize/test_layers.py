@@ -284,7 +284,13 @@ def test_instances_of_one_class_are_told_apart():
 
 @pytest.mark.parametrize(
     "context",
-    [torch.no_grad, torch.inference_mode, lambda: torch.device("meta"), lambda: torch.autocast("cpu"), FakeTensorMode],
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.device("meta"),
+        lambda: torch.autocast("cpu"),
+        FakeTensorMode,
+    ],
 )
 def test_the_callers_context_does_not_matter(context):
     def forward(self, x):

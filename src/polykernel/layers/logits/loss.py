@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ... import ops
 from ...ops._context import runs_directly
-from ...ops._shards import whole
+from ...ops._shards import is_distributed, whole
 from ..built_in import is_dense
 from .projection import Projection
 from .steps import Step
@@ -30,11 +30,16 @@ def fused_loss(projection: Projection, step: Step, *args: Any, **kwargs: Any) ->
     if call.arguments["reduction"] not in ("mean", "sum", "none") or not runs_directly([target, weight]):
         return None
     input, linear_weight, bias = projection.tensors
+    added, version = step.bias or (None, None)
+    if added is not None and (added._version != version or is_distributed(linear_weight)):
+        return None
     # What was detached, or made under no_grad, must stay out of the graph.
     with (
         torch.set_grad_enabled(torch.is_grad_enabled() and logits.requires_grad),
         projection.without_autocast(),
     ):
+        if added is not None:
+            bias = added.flatten() if bias is None else bias + added.flatten()
         input, linear_weight, bias = projection.cast((step.rows_of(input), linear_weight, bias))
         result = ops.linear_cross_entropy(
             input,

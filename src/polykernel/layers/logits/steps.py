@@ -15,14 +15,15 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
 _QUOTIENTS = (aten.div.Tensor, aten.div.Scalar)
-_NODES = re.compile(r"(View|UnsafeView|Alias|Slice|Clone|ToCopy|Mul|Div|Tanh)Backward\d")
+_NODES = re.compile(r"(View|UnsafeView|Alias|Slice|Clone|ToCopy|Add|Mul|Div|Tanh)Backward\d")
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     """One operator applied to the result of `parent`, or the head's own output if there is none.
 
-    The result is `outer * tanh(inner * logits)`, or `inner * logits` while `outer` is None.
+    The result is `outer * tanh(inner * logits)`, or `inner * logits` while `outer` is None,
+    where the logits include `bias`.
     """
 
     like: Tensor
@@ -32,6 +33,8 @@ class Step:
     """The operator, and its arguments after the first."""
     inner: float = 1.0
     outer: float | None = None
+    bias: tuple[Tensor, int] | None = None
+    """A vector that was added to the head's output, and its version at the time."""
 
     def then(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Step | None":
         """The step for one more operator, or None if the fused loss could not follow it."""
@@ -46,6 +49,8 @@ class Step:
             return replace(step, like=_dense(like, like.dtype))
         if not like.is_contiguous():  # What follows would have to predict the strides of a result.
             return None
+        if operator is aten.add.Tensor:
+            return self._biased(args[0]) if self.parent is None and not kwargs else None
         if operator is aten._to_copy.default:
             return replace(step, like=_dense(like, torch.float32)) if is_widening(kwargs) else None
         step = replace(step, like=_dense(like, like.dtype))
@@ -57,6 +62,22 @@ class Step:
                 return replace(step, inner=self.inner * factor)
             return replace(step, outer=self.outer * factor)
         return None
+
+    def _biased(self, bias: Any) -> "Step | None":
+        like = self.like
+        if type(bias) not in (Tensor, torch.nn.Parameter) or bias.layout != torch.strided:
+            return None
+        if bias.shape[-1:] != like.shape[-1:] or bias.numel() != like.shape[-1] or bias.dim() > like.dim():
+            return None
+        # The fused loss rounds it to the head's dtype, as autocast does a head's own. fp16 could overflow.
+        if bias.dtype != like.dtype and (like.dtype, bias.dtype) != (torch.bfloat16, torch.float32):
+            return None
+        with torch.inference_mode(False):
+            values = bias.detach().clone()
+        kept = bias if bias.requires_grad and not bias.is_inference() else values
+        return Step(
+            _dense(like, bias.dtype), self, (aten.add.Tensor, (values,), {}), bias=(kept, kept._version)
+        )
 
     def cloned(self) -> "Step":
         like = _dense(self.like, self.like.dtype)
