@@ -132,11 +132,22 @@ def test_kernelized_on_the_meta_device_and_loaded_afterwards(native_device, call
     with torch.inference_mode():
         model = polykernel.kernelize(copy.deepcopy(untouched).to("meta"))
     assert {entry.backend for entry in polykernel.report(model).replaced} == {"reference"}
+    assert all("only while" in entry.reason for entry in polykernel.report(model).replaced)
     model.load_state_dict(copy.deepcopy(untouched.state_dict()), assign=True)
     model.model.rotary_emb = untouched.model.rotary_emb
     assert "reference" not in {entry.backend for entry in polykernel.report(model).replaced}
     assert_agree(model, untouched)
     assert calls == LLAMA
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_offloaded_weights_are_reported_where_they_run(first, native_device):
+    accelerate = pytest.importorskip("accelerate")
+    model = causal_lm("llama", layers=1)
+    expected = polykernel.report(polykernel.kernelize(copy.deepcopy(model).to(native_device)))
+    accelerate.cpu_offload(polykernel.kernelize(model) if first else model, native_device)
+    assert model.lm_head.weight.is_meta
+    assert polykernel.report(model if first else polykernel.kernelize(model)) == expected
 
 
 def test_lora_added_afterwards(native_device, calls):

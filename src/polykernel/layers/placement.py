@@ -9,17 +9,30 @@ Placement = tuple[torch.device, torch.dtype]
 
 
 def placements(model: nn.Module) -> dict[nn.Module, Placement]:
-    """The device and dtype of each module's first floating-point tensor, or else of its parent's."""
+    """The device and dtype of each module's first floating-point tensor, or else of its parent's.
+
+    Where Accelerate keeps that tensor elsewhere between calls, the device is the one that it runs on.
+    """
     found: dict[nn.Module, Placement] = {}
 
-    def visit(module: nn.Module, inherited: Placement) -> None:
+    def visit(module: nn.Module, inherited: Placement, runs_on: torch.device | None) -> None:
+        runs_on = _execution_device(module) or runs_on
         tensors = (
             tensor for tensor in chain(module.parameters(), module.buffers()) if tensor.is_floating_point()
         )
-        found[module] = next(((tensor.device, tensor.dtype) for tensor in tensors), inherited)
+        device, dtype = next(((tensor.device, tensor.dtype) for tensor in tensors), inherited)
+        if device.type == "meta":
+            device = runs_on or next(filter(None, map(_execution_device, module.modules())), device)
+        found[module] = device, dtype
         for child in module.children():
             if child not in found:
-                visit(child, found[module])
+                visit(child, found[module], runs_on)
 
-    visit(model, (torch.get_default_device(), torch.get_default_dtype()))
+    visit(model, (torch.get_default_device(), torch.get_default_dtype()), None)
     return found
+
+
+def _execution_device(module: nn.Module) -> torch.device | None:
+    hook = vars(module).get("_hf_hook")
+    devices = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
+    return next((torch.device(device) for device in devices if device is not None), None)

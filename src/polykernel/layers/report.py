@@ -80,4 +80,6 @@ def _choose(outcome: Outcome, formula: Formula | None, placement: Placement) -> 
     )
     if differs and dtype in KERNEL_DTYPES:
         return Choice("reference", f"its own code runs, as it differs from the kernel in {dtype}")
+    if device.type == "meta" and dtype in KERNEL_DTYPES:
+        return Choice("reference", "only while its weights are on the meta device")
     return choose_backend(device, (dtype,))
