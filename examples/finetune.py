@@ -9,7 +9,13 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 
 import polykernel
 
@@ -62,7 +68,7 @@ def main() -> None:
         save_strategy="no",
     )
     data = {"train_dataset": examples[:-held_out], "eval_dataset": examples[-held_out:]}
-    trainer = Trainer(model, settings, processing_class=tokenizer, **data)
+    trainer = Trainer(model, settings, default_data_collator, processing_class=tokenizer, **data)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     after = trainer.evaluate()["eval_loss"]

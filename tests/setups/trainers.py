@@ -14,11 +14,11 @@ ROOT = Path(__file__).parents[2]
 STEPS, ACCUMULATED, EVALUATED = 4, 2, 3
 
 
-def tokenizer():
+def tokenizer(**special):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", bos_token="1", eos_token="2"
+        tokenizer_object=words, bos_token="1", eos_token="2", **special
     )
 
 
@@ -62,7 +62,9 @@ def sft_trainer(model, folder, device, adapt=lambda cls: cls, **options):
     arguments = trl.SFTConfig(**settings(folder, device, **options))
     arguments._n_gpu = min(arguments.n_gpu, 1)
     train, test = (datasets.Dataset.from_list(examples(*size)) for size in ((16, 0), (2 * EVALUATED, 1)))
-    return adapt(trl.SFTTrainer)(model, arguments, None, train, test, processing_class=tokenizer())
+    return adapt(trl.SFTTrainer)(
+        model, arguments, None, train, test, processing_class=tokenizer(pad_token="0")
+    )
 
 
 def trained(trainer, logged=("loss", "eval_loss"), **options):
@@ -81,7 +83,7 @@ def finetune(folder, device):
     has_ranks = torch.distributed.is_initialized()
     if not has_ranks or torch.distributed.get_rank() == 0:
         llamas("cpu")[1].save_pretrained(start)
-        tokenizer().save_pretrained(start)
+        tokenizer().save_pretrained(start)  # Like SmolLM2's, it cannot pad.
         text.write_bytes(("3 4 5 6 7\r\n" * 50).encode("utf-8-sig"))
     if has_ranks:
         torch.distributed.barrier()
