@@ -108,16 +108,16 @@ def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
     stand_ins = [buffer and _StandIn(buffer) for buffer in launch.pointers]
     arguments = {**launch.constants, **launch.options}
     compiled = launch.kernel.warmup(*stand_ins, *launch.scalars, grid=(1,), **arguments)
-    run = compiled.run  # Loads the kernel onto the current device.
     stream = partial(triton.runtime.driver.active.get_current_stream, device_index)
     pointers = places(launch.pointers)
     parameters = launch.kernel.params[len(pointers) :]
     rest = (*launch.scalars, *(launch.constants[p.name] for p in parameters[len(launch.scalars) :]))
-    grid, function, metadata = launch.grid, compiled.function, compiled.metadata
+    grid, metadata = launch.grid, compiled.metadata
 
     def step(tensors: Sequence[Any]) -> None:
         addresses = [place and tensors[place[0]].data_ptr() + place[1] for place in pointers]
-        run(grid, 1, 1, stream(), function, compiled.packed_metadata, None, None, None, *addresses, *rest)
+        run = compiled.run  # The first access loads the kernel onto the current device.
+        run(grid, 1, 1, stream(), compiled.function, compiled.packed_metadata, *[None] * 3, *addresses, *rest)
 
     if not nvidia or any(getattr(metadata, name, None) for name in NEEDS_TRITONS_LAUNCHER):
         return step
@@ -125,7 +125,7 @@ def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
     return DriverLaunch(
         step,
         _launch_kernel_address(),
-        function,
+        _load(compiled, device_index),
         grid,
         threads=32 * metadata.num_warps,
         shared_bytes=metadata.shared,
@@ -133,6 +133,13 @@ def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
         scalars=(*scalars, 0, 0),  # Triton appends two scratch pointers.
         current_stream=stream,
     )
+
+
+@cache
+def _load(compiled: Any, device_index: int) -> int:
+    """The kernel's handle. `compiled.run` would also build a launcher, in a quarter of a second up to 3.6."""
+    load_binary = triton.runtime.driver.active.utils.load_binary
+    return int(load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, device_index)[1])
 
 
 def _bits(value: int | float, annotation: str) -> int:

@@ -64,6 +64,6 @@ def finish_projection(layer: Any, value: Any) -> Any:
     if type(value) is not _Pending:
         return layer(value)
     gating, tensors = value
-    parameters = linear_parameters(layer, tensors[0])
-    output = parameters and project_gated(gating, tensors, *parameters)
+    parameters = linear_parameters((layer,), tensors[0])
+    output = None if parameters is None else project_gated(gating, tensors, *parameters)
     return layer(gating(*tensors)) if output is None else output

@@ -38,13 +38,8 @@ def project(x: Any, *layers: Any) -> _Outputs | None:
     """None if the layers have to be called."""
     if type(x) is not Tensor or not x.requires_grad or not may_fuse():
         return None
-    if not is_dense(x) or x.dim() < 2 or x.numel() == 0:
+    if not is_dense(x) or x.dim() < 2 or (parameters := linear_parameters(layers, x)) is None:
         return None
-    parameters: list[Tensor | None] = []
-    for layer in layers:
-        if (found := linear_parameters(layer, x)) is None:
-            return None
-        parameters += found
     return _Outputs(x, layers, project_shared(x, parameters))
 
 

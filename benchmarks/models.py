@@ -1,0 +1,141 @@
+"""Whole models on an NVIDIA GPU, beside eager PyTorch, torch.compile and Liger-Kernel.
+
+    python benchmarks/models.py results.json      # measures; needs liger-kernel, and 60 GiB for the largest
+    python benchmarks/plot_models.py results.json docs/models.svg
+
+The models have published shapes, random weights and SDPA attention, in bf16. Timing is that of
+`polykernel compare`, whose check in fp32 is left out: for the largest it needs more than an H100 has.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+import polykernel
+from polykernel.measure.compare.contenders import Contender, with_compile, with_liger
+from polykernel.measure.compare.decoding import time_decoding
+from polykernel.measure.compare.models import random_model, trainable, twin
+from polykernel.measure.compare.training import loss_of, time_training
+from polykernel.measure.devices import release_memory
+from polykernel.measure.system import describe_system
+from polykernel.measure.turns import COMPILE, EAGER, LIGER, OURS, silent
+
+GPU = torch.device("cuda", 0)
+LENGTH = 2048
+SMALL_BATCHES = [(1, 128), (1, 512), (1, 2048)]
+FIELDS = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings"),
+)
+# The batch size, and the values of FIELDS.
+MODELS = {
+    "Llama 3.2 1B": (4, ("llama", 128256, 2048, 8192, 16, 32, 8, 64, True)),
+    "Qwen3 0.6B": (4, ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True)),
+    "Llama 3 8B": (2, ("llama", 128256, 4096, 14336, 32, 32, 8, 128, False)),
+}
+
+
+def build(name: str) -> tuple[torch.nn.Module, Tensor]:
+    batch, values = MODELS[name]
+    config = AutoConfig.for_model(**dict(zip(FIELDS, values, strict=True)))
+    model = random_model(config, GPU, torch.bfloat16)
+    return model, torch.randint(config.vocab_size, (batch, LENGTH), device=GPU)
+
+
+def first_step(name: str) -> dict[str, float]:
+    """The seconds of `kernelize` and of the step after it, in a new process with an empty kernel cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, __file__, "-", "--first-step", "--models", name]
+        output = subprocess.check_output(command, env={**os.environ, "TRITON_CACHE_DIR": cache}, text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+def print_first_step(name: str) -> None:
+    model, tokens = build(name)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    polykernel.kernelize(model)
+    ready = time.perf_counter()
+    loss_of(model, tokens).backward()
+    torch.cuda.synchronize()
+    print(json.dumps({"kernelize": ready - start, "step": time.perf_counter() - ready}))
+
+
+def distances(contenders: dict[str, Contender], tokens: Tensor) -> dict[str, float]:
+    """How far each contender's gradients lie from eager's: the mean of the parameters' relative distances."""
+    parameters = trainable(contenders[EAGER].model)
+
+    def gradients(contender: Contender) -> tuple[Tensor, ...]:
+        with contender.active():
+            return torch.autograd.grad(loss_of(contender.model, tokens), parameters)
+
+    def distance(found: tuple[Tensor, ...]) -> float:
+        each = [(a.float() - b).norm() / b.float().norm() for a, b in zip(found, eager, strict=True)]
+        return torch.stack(each).mean().item()
+
+    eager = gradients(contenders[EAGER])
+    return {name: distance(gradients(contender)) for name, contender in contenders.items() if name != EAGER}
+
+
+def measure(name: str, seconds: float) -> dict[str, Any]:
+    model, tokens = build(name)
+    pair = {EAGER: Contender(model), OURS: Contender(polykernel.kernelize(twin(model)))}
+    everyone = {**pair, COMPILE: with_compile(twin(model)), LIGER: with_liger(twin(model))}
+    found: dict[str, Any] = {"train": asdict(time_training(everyone, {}, tokens, seconds, silent))}
+    release_memory(GPU)
+    found["distances"] = distances(everyone, tokens)
+    small = (tokens[:batch, :length].contiguous() for batch, length in SMALL_BATCHES)
+    found["small"] = [asdict(time_training(pair, {}, batch, seconds / 8, silent)) for batch in small]
+    found["decode"] = asdict(time_decoding(pair, {}, tokens[:1, :32], 16, seconds, silent))
+    return found
+
+
+def summary(found: dict[str, Any]) -> str:
+    steps = (
+        f"{name} {result['seconds'] * 1e3:.1f} ms, {result['peak_bytes'] / 2**30:.1f} GiB"
+        for name, result in found["train"]["results"].items()
+    )
+    small = (f"{phase['batch']} x {phase['length']} {phase['speedup']:.2f}" for phase in found["small"])
+    lines = [
+        f"step: {'; '.join([*steps, *found['train']['failures'].values()])}",
+        f"gradients from eager's: {', '.join(f'{n} {d:.4f}' for n, d in found['distances'].items())}",
+        f"over eager: {', '.join(small)}, decoding {found['decode']['speedup']:.2f}",
+        f"cold: {', '.join(f'{part} {taken:.1f} s' for part, taken in found['cold'].items())}",
+    ]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--seconds", type=float, default=6.0, help="for each model's training steps")
+    parser.add_argument("--first-step", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs an NVIDIA GPU; polykernel compare runs anywhere")
+    if options.first_step:
+        print_first_step(options.models[0])
+        return
+    results: dict[str, Any] = {"system": asdict(describe_system(GPU)), "models": {}}
+    for name in options.models:
+        cold = first_step(name)
+        results["models"][name] = found = {**measure(name, options.seconds), "cold": cold}
+        release_memory(GPU)
+        options.output.write_text(json.dumps(results, indent=1), encoding="utf-8")
+        print(name, summary(found), flush=True)
+
+
+if __name__ == "__main__":
+    main()
