@@ -154,6 +154,20 @@ def test_a_model_that_has_trained_goes_on(native_device, seen, tmp_path, history
     seen.assert_all_fused(1)
 
 
+@pytest.mark.parametrize("history", ["deepcopy", "pickle"])
+def test_transformers_own_kernels_do_not_reset_ours(tmp_path, history):
+    pytest.importorskip("kernels")
+    model, untouched = llamas("cpu")
+    model = HISTORIES[history](from_disk(model, tmp_path), None)
+    before = polykernel.report(model)
+    for reset in (model.eval, model.train, getattr(model, "reset_kernels", model.train)):
+        reset()
+        assert polykernel.report(model) == before
+    assert before.skipped == []
+    assert_near(step(model, batch()), step(untouched, batch()))
+    assert "set_use_kernels" not in vars(polykernel.restore(model))
+
+
 @pytest.mark.parametrize("hooked_first", [False, True])
 def test_hooks_on_every_module_see_what_they_saw(native_device, seen, hooked_first):
     def hook_all(model):

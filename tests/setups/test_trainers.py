@@ -91,6 +91,7 @@ def test_the_manuals_sft_trainer_takes_the_models_own_loss(native_device, seen, 
     seen.assert_all_fused(STEPS * ACCUMULATED + 2 * EVALUATED)
 
 
-def test_the_fine_tuning_example(native_device, seen, tmp_path):
+def test_the_fine_tuning_example(native_device, seen, tmp_path, capsys):
     assert_learnt_the_text(finetune(tmp_path, native_device))
+    assert "rms_norm (" in capsys.readouterr().out
     seen.assert_all_fused(10 + 2 * 4)

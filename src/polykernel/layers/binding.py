@@ -7,6 +7,7 @@ the object's identity and compile every layer anew.
 from dataclasses import replace
 from functools import partial
 from types import MethodType
+from typing import Any
 
 from torch import nn
 
@@ -15,6 +16,9 @@ from .record import ATTRIBUTE, Record, record_of
 # Accelerate puts a wrapper in `forward`, which calls whatever is in this attribute.
 _WRAPPED_SLOT = "_old_forward"
 _REPLICATE = "_replicate_for_data_parallel"
+# With these, transformers resets the forward of every layer that Hugging Face's `kernels` has marked. For a
+# model from `from_pretrained` it does so on each switch between training and evaluation.
+_RESETTERS = ("set_use_kernels", "reset_kernels")
 
 
 def free_slot(module: nn.Module) -> str | None:
@@ -36,6 +40,12 @@ def install(record: Record) -> None:
             attributes[name] = attributes.pop(name)
 
 
+def guard_against_resets(module: nn.Module) -> None:
+    for name in _RESETTERS:
+        if hasattr(type(module), name):
+            vars(module).setdefault(name, partial(_call_keeping_forwards, module, name))
+
+
 def uninstall(module: nn.Module) -> None:
     attributes = vars(module)
     if _is_ours(module, "forward"):
@@ -44,6 +54,23 @@ def uninstall(module: nn.Module) -> None:
         attributes[_WRAPPED_SLOT] = MethodType(type(module).forward, module)
     attributes.pop(ATTRIBUTE, None)
     attributes.pop(_REPLICATE, None)
+    for name in _RESETTERS:
+        if getattr(attributes.get(name), "func", None) is _call_keeping_forwards:
+            del attributes[name]
+
+
+def _call_keeping_forwards(model: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    replaced = [
+        vars(module) for module in model.modules() if (record := record_of(module)) and record.function
+    ]
+    kept = [
+        (each, slot, each[slot]) for each in replaced for slot in ("forward", _WRAPPED_SLOT) if slot in each
+    ]
+    try:
+        return getattr(type(model), name)(model, *args, **kwargs)
+    finally:
+        for attributes, slot, forward in kept:
+            attributes[slot] = forward
 
 
 def _replicate(module: nn.Module) -> nn.Module:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from .binding import install, uninstall
+from .binding import guard_against_resets, install, uninstall
 from .device import Device, target_of
 from .mapping import Request
 from .mode import EVERY_USE, LOOKUP_ORDER, KernelizeFallback, Mode
@@ -46,6 +46,8 @@ def kernelize(
     restore(model)
     for record in records:
         install(record)
+    for module in requests:
+        guard_against_resets(module)
     if not any(record.function for record in records):
         reasons = [outcome.reason for record in records for outcome in record.outcomes]
         why = (
