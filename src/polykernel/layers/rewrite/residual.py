@@ -15,7 +15,6 @@ Either way, linear layers that take the norm's output during this forward make i
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from torch.compiler import is_compiling
 
 from ... import ops
 from ...ops._context import intercepted
-from ...ops.norm.residual import rms_norm_and_input
+from ...ops.norm.residual import remake_rms_norm, rms_norm_and_input
 from ...ops.projection import Recipe, has_kernel, offer_recipe
 from ...runtime import KERNEL_DTYPES
 from ...runtime.program import is_plain
@@ -52,7 +51,11 @@ def add_and_norm(left: Any, right: Any, module: Any) -> tuple[Tensor | None, Any
             normed, total = ops.add_rms_norm(right, left, weight, eps, offset=norm.offset, casting=casting)
             if is_compiling() or not normed.requires_grad or type(normed) is not Tensor:
                 return normed, total, None
-            return normed, total, _offer(normed, total, weight, eps, norm.offset, casting)
+            return (
+                normed,
+                total,
+                offer_recipe(normed, remake_rms_norm, (total, weight), (eps, norm.offset, casting)),
+            )
     return None, left + right, None
 
 
@@ -72,15 +75,10 @@ def norm_at_fork(x: Any, module: Any) -> tuple[Any, Any, Recipe | None]:
             found = norm_arguments(module, norm, x, x.dtype)
             if found is not None and is_plain(found[0]):
                 weight, eps, casting = found
-                normed, passed = rms_norm_and_input(x, weight, eps, norm.offset, casting)
-                return normed, passed, _offer(normed, x, weight, eps, norm.offset, casting)
+                options = eps, norm.offset, casting
+                normed, passed = rms_norm_and_input(x, weight, *options)
+                return normed, passed, offer_recipe(normed, remake_rms_norm, (x, weight), options)
     return module(x), x, None
-
-
-def _offer(normed: Tensor, x: Tensor, weight: Any, eps: float, offset: float, casting: str) -> Recipe | None:
-    return offer_recipe(
-        normed, Recipe(partial(ops.rms_norm, eps=eps, offset=offset, casting=casting), (x, weight))
-    )
 
 
 @dataclass

@@ -11,27 +11,29 @@ from .._library import autograd_apply
 from .conditions import is_ordinary_backward
 from .linear import apply_linear, autocast_dtype, cast, rows_of
 
-# Making a smaller input again would cost a launch, and save little.
-FEWEST_REMADE_ELEMENTS = 1 << 21
+# Making an input again costs a launch. For a smaller one, whose step waits for the host, that is too dear.
+FEWEST_REMADE_ELEMENTS = 1 << 24
 
 
 class Recipe:
-    """`make(*tensors)` gives a tensor again, cheaply, from what autograd keeps anyway."""
+    """`make(*tensors, *options)` gives a tensor again, cheaply, from what autograd keeps anyway."""
 
-    def __init__(self, make: Callable[..., Tensor], tensors: Sequence[Tensor | None]) -> None:
-        self.make, self.tensors = make, tensors
+    def __init__(self, make: Callable[..., Tensor], tensors: Sequence[Any], options: Sequence[Any]) -> None:
+        self.make, self.tensors, self.options = make, tensors, options
 
 
-def offer_recipe(first_output: Tensor, recipe: Recipe) -> Recipe | None:
+def offer_recipe(
+    first_output: Tensor, make: Callable[..., Tensor], tensors: Sequence[Any], options: Sequence[Any]
+) -> Recipe | None:
     """Let `project_shared` remake this output of an operator, for as long as the caller keeps the result.
 
     That must be no longer than its own forward: FSDP may have freed its weights when other modules'
     backward runs.
     """
-    node: Any = first_output.grad_fn
-    if not hasattr(node, "__dict__") or first_output.numel() < FEWEST_REMADE_ELEMENTS:
+    if first_output.numel() < FEWEST_REMADE_ELEMENTS or not hasattr(first_output.grad_fn, "__dict__"):
         return None
-    node.recipe = weakref.ref(recipe)  # type: ignore[union-attr]
+    recipe = Recipe(make, tensors, options)
+    vars(first_output.grad_fn)["recipe"] = weakref.ref(recipe)
     return recipe
 
 
@@ -50,16 +52,16 @@ def _forward(ctx: Any, recipe: Recipe | None, x: Tensor, *parameters: Any) -> tu
     sources = () if not any(ctx.needs_input_grad[2::2]) else recipe.tensors if recipe else (x,)
     ctx.save_for_backward(*weights, *sources)
     ctx.set_materialize_grads(False)
-    ctx.call = recipe and recipe.make, x.shape
+    ctx.call = (recipe.make, recipe.options, x.shape) if recipe else (None, (), x.shape)
     return tuple(map(apply_linear, [x] * len(weights), weights, parameters[1::2]))
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    (make, shape), saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+    (make, options, shape), saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
     weights, sources = saved[: len(grads)], saved[len(grads) :]
     in_place, d_x = is_ordinary_backward(grads), None
     if sources:
-        x = rows_of(make(*sources).to(weights[0].dtype) if make else sources[0])
+        x = rows_of(make(*sources, *options).to(weights[0].dtype) if make else sources[0])
     gradients: list[Tensor | None] = []
     for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[2::2], needs[3::2], strict=True):
         if grad is None:
