@@ -51,8 +51,9 @@ def main() -> None:
     rows = torch.tensor(tokens).unfold(0, args.length, args.length)
     examples = [{"input_ids": row, "labels": row} for row in rows]
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    polykernel.kernelize(model)  # The only line that differs from a fine-tune without it.
+    # Without `use_kernels=False`, transformers may give some layers to kernels from the Hub.
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
+    polykernel.kernelize(model)
 
     settings = TrainingArguments(
         args.output,

@@ -53,7 +53,7 @@ def test_layers_compiled_one_by_one_share_a_graph(native_device):
 
 
 def test_a_compiled_decoder_keeps_the_fused_loss(native_device, calls):
-    model, untouched = training.llamas(native_device, layers=1)
+    model, untouched = training.pair(native_device, layers=1)
     model.model.compile(backend=(backend := Recorder()), fullgraph=True)
     inputs = training.batch(native_device) | {"use_cache": False}
     training.assert_near(training.step(model, inputs), training.step(untouched, inputs))
@@ -61,7 +61,7 @@ def test_a_compiled_decoder_keeps_the_fused_loss(native_device, calls):
 
 
 def test_lora_and_autocast_in_one_graph(native_device):
-    model, untouched = map(training.with_lora, training.llamas(native_device, layers=1))
+    model, untouched = map(training.with_lora, training.pair(native_device, layers=1))
     for each in (model, untouched):
         each.forward = torch.autocast(native_device.type, torch.bfloat16)(each.forward)
     model.compile(backend=(backend := Recorder()), fullgraph=True)

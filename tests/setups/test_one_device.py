@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from layers.models import causal_lm
-from setups.training import assert_near, batch, changes, llamas, step, weights, with_lora
+from setups.training import assert_near, batch, changes, pair, step, weights, with_lora
 
 import polykernel
 
@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers")
 
 
 def test_the_watch_tells_a_reference_from_a_kernel(seen):
-    step(llamas("cpu")[0].double(), batch())
+    step(pair("cpu")[0].double(), batch())
     with pytest.raises(AssertionError):
         seen.assert_kernels_ran()
 
@@ -22,7 +22,7 @@ def test_the_watch_tells_a_reference_from_a_kernel(seen):
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
 @pytest.mark.parametrize("first", ["kernelize", "lora"])
 def test_lora_over_frozen_weights(native_device, seen, first, checkpointing):
-    model, untouched = llamas(native_device)
+    model, untouched = pair(native_device)
     if first == "lora":
         model = polykernel.kernelize(with_lora(polykernel.restore(model)))
     models = model if first == "lora" else with_lora(model), with_lora(untouched)
@@ -41,18 +41,19 @@ def test_an_adapter_can_be_disabled_and_merged(native_device, seen):
             disabled = model(**batch(native_device)).loss
         return {"disabled": disabled, "merged": model.merge_and_unload()(**batch(native_device)).loss}
 
-    assert_near(*(losses(with_lora(model)) for model in llamas(native_device)), 1e-5)
+    assert_near(*(losses(with_lora(model)) for model in pair(native_device)), 1e-5)
     seen.assert_all_fused(2)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_under_autocast(native_device, seen, reentrant):
+def test_checkpointing_under_autocast(native_device, seen, reentrant, family):
     def checkpointed(model):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.forward = torch.autocast(native_device.type, torch.bfloat16)(model.forward)
         return step(model, batch(native_device))
 
-    assert_near(*map(checkpointed, llamas(native_device)), 0.05)
+    assert_near(*map(checkpointed, pair(native_device, family)), 0.05)
     seen.assert_all_fused(1)
 
 
@@ -67,7 +68,7 @@ def test_checkpointing_that_covers_the_loss(native_device, seen, reentrant):
         ).backward()
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 
-    assert_near(*map(checkpointed, llamas(native_device)))
+    assert_near(*map(checkpointed, pair(native_device)))
     seen.assert_all_fused(2)
 
 
@@ -86,7 +87,7 @@ def test_fp16_with_a_scaler_skips_the_same_steps(native_device, seen):
         assert scaler.get_scale() == 2.0**10
         return changes(model, before)
 
-    assert_near(*map(train, llamas(native_device)), 0.01)
+    assert_near(*map(train, pair(native_device)), 0.01)
     seen.assert_all_fused(3)
 
 
@@ -103,7 +104,7 @@ def test_generate(native_device, seen, options):
         model.eval().generate(
             prompt, attention_mask=prompt != 0, return_dict_in_generate=True, output_logits=True, **options
         )
-        for model in llamas(native_device)
+        for model in pair(native_device)
     )
     assert torch.equal(ours.sequences, eager.sequences)
     assert_near(dict(enumerate(ours.logits)), dict(enumerate(eager.logits)))
@@ -111,9 +112,9 @@ def test_generate(native_device, seen, options):
 
 
 def test_built_on_the_meta_device(native_device, seen):
-    _, untouched = llamas(native_device)
+    _, untouched = pair(native_device)
     with torch.device("meta"):
-        model = polykernel.kernelize(causal_lm("llama").train())
+        model = polykernel.kernelize(causal_lm("qwen3").train())
     model.to_empty(device=native_device).load_state_dict(untouched.state_dict())
     for name, buffer in untouched.named_buffers():
         model.get_buffer(name).copy_(buffer)
@@ -124,7 +125,7 @@ def test_built_on_the_meta_device(native_device, seen):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.05), (torch.float16, 0.01)], ids=str)
 def test_moved_and_cast_afterwards(native_device, seen, dtype, tolerance):
-    models = [model.to(native_device, dtype) for model in llamas("cpu")]
+    models = [model.to(native_device, dtype) for model in pair("cpu")]
     assert_near(*(step(model, batch(native_device)) for model in models), tolerance)
     seen.assert_all_fused(1)
 
@@ -146,7 +147,7 @@ HISTORIES = {
 
 @pytest.mark.parametrize("history", HISTORIES.values(), ids=HISTORIES)
 def test_a_model_that_has_trained_goes_on(native_device, seen, tmp_path, history):
-    model, untouched = llamas(native_device, tie_word_embeddings=True)
+    model, untouched = pair(native_device, tie_word_embeddings=True)
     step(model, batch(native_device, seed=1))
     model = history(model, tmp_path)
     seen.clear()
@@ -157,7 +158,7 @@ def test_a_model_that_has_trained_goes_on(native_device, seen, tmp_path, history
 @pytest.mark.parametrize("history", ["deepcopy", "pickle"])
 def test_transformers_own_kernels_do_not_reset_ours(tmp_path, history):
     pytest.importorskip("kernels")
-    model, untouched = llamas("cpu")
+    model, untouched = pair("cpu")
     model = HISTORIES[history](from_disk(model, tmp_path), None)
     before = polykernel.report(model)
     for reset in (model.eval, model.train, getattr(model, "reset_kernels", model.train)):
@@ -184,14 +185,14 @@ def test_hooks_on_every_module_see_what_they_saw(native_device, seen, hooked_fir
                 module.register_full_backward_hook(lambda _, grad, __, path=path: keep(f"d {path}", grad))
         return values
 
-    model, untouched = llamas(native_device)
+    model, untouched = pair(native_device)
     ours, eager = hook_all(polykernel.restore(model) if hooked_first else model), hook_all(untouched)
     if hooked_first:
         polykernel.kernelize(model)
     assert ours == {}
     assert_near(step(model, batch(native_device)), step(untouched, batch(native_device)))
     assert_near(ours, eager)
-    assert seen["rms_norm"] == 5 and seen["reference"] == 0
+    assert seen["rms_norm"] == 9 and seen["reference"] == 0
 
 
 def test_the_random_state_is_left_alone(native_device, seen):
@@ -200,7 +201,7 @@ def test_the_random_state_is_left_alone(native_device, seen):
         results = step(prepare(model), batch(native_device))
         return results | {"next": torch.rand(4), "next on the device": torch.rand(4, device=native_device)}
 
-    model, untouched = llamas(native_device, attention_dropout=0.3)
+    model, untouched = pair(native_device, attention_dropout=0.3)
     assert_near(states_and_step(model, polykernel.kernelize), states_and_step(untouched, lambda same: same))
     seen.assert_all_fused(1)
 
@@ -209,7 +210,7 @@ def test_the_random_state_is_left_alone(native_device, seen):
 @pytest.mark.parametrize("offloaded", [None, "model.layers.1", "lm_head"])
 def test_spread_by_a_device_map(native_device, seen, tmp_path, offloaded, first):
     accelerate = pytest.importorskip("accelerate")
-    model, untouched = llamas(native_device)
+    model, untouched = pair(native_device)
     parts = (
         "model.embed_tokens",
         "model.rotary_emb",

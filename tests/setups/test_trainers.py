@@ -15,7 +15,7 @@ from setups.trainers import (
     sft_trainer,
     trained,
 )
-from setups.training import assert_near, llamas
+from setups.training import assert_near, pair
 from setups.watch import FUSED
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerator")
@@ -27,7 +27,7 @@ PRECISIONS = pytest.mark.parametrize(
 @PRECISIONS
 def test_trainer_never_computes_the_logits(native_device, seen, tmp_path, bf16, tolerance):
     ours, eager = (
-        trained(plain_trainer(model, tmp_path, native_device, bf16=bf16)) for model in llamas(native_device)
+        trained(plain_trainer(model, tmp_path, native_device, bf16=bf16)) for model in pair(native_device)
     )
     assert_near(ours, eager, tolerance)
     seen.assert_all_fused(STEPS * ACCUMULATED + 2 * EVALUATED)
@@ -35,7 +35,7 @@ def test_trainer_never_computes_the_logits(native_device, seen, tmp_path, bf16, 
 
 @pytest.mark.parametrize("make", [plain_trainer, sft_trainer])
 def test_resuming_gives_the_same_run(native_device, seen, tmp_path, make):
-    first, second = (llamas(native_device)[0] for _ in range(2))
+    first, second = (pair(native_device)[0] for _ in range(2))
     expected = trained(make(first, tmp_path, native_device, bf16=False))
     seen.clear()
     resumed = make(second, tmp_path, native_device, bf16=False)
@@ -44,7 +44,7 @@ def test_resuming_gives_the_same_run(native_device, seen, tmp_path, make):
 
 
 def test_a_second_trainer_of_the_same_model_still_fuses(native_device, seen, tmp_path):
-    model, _ = llamas(native_device)
+    model, _ = pair(native_device)
     for _ in range(2):
         trainer = plain_trainer(model, tmp_path, native_device, bf16=True, max_steps=1, eval_strategy="no")
         trainer.evaluate()
@@ -61,7 +61,7 @@ def test_metrics_get_the_logits(native_device, seen, tmp_path, bf16, tolerance):
         found.append({"logits": torch.from_numpy(prediction.predictions)})
         return {}
 
-    for model in llamas(native_device):
+    for model in pair(native_device):
         plain_trainer(model, tmp_path, native_device, keep, bf16=bf16).evaluate()
     assert_near(*found, tolerance)
     assert seen[FUSED] == seen["logits"] == EVALUATED
@@ -69,7 +69,7 @@ def test_metrics_get_the_logits(native_device, seen, tmp_path, bf16, tolerance):
 
 @PRECISIONS
 def test_sft_trainer_keeps_its_metrics_without_the_logits(native_device, seen, tmp_path, bf16, tolerance):
-    logged, models = ("loss", "eval_loss", "entropy", "eval_entropy"), llamas(native_device)
+    logged, models = ("loss", "eval_loss", "entropy", "eval_entropy"), pair(native_device)
     trainers = [sft_trainer(model, tmp_path, native_device, bf16=bf16) for model in models]
     head_calls = []
     models[0].lm_head.register_forward_hook(lambda *_: head_calls.append(1))
@@ -85,7 +85,7 @@ def test_the_manuals_sft_trainer_takes_the_models_own_loss(native_device, seen, 
         exec(next(block for block in blocks if "class FusedSFTTrainer" in block), scope := {})
         return scope["FusedSFTTrainer"]
 
-    model, untouched = llamas(native_device)
+    model, untouched = pair(native_device)
     ours = trained(sft_trainer(model, tmp_path, native_device, from_the_manual, bf16=False))
     assert_near(ours, trained(sft_trainer(untouched, tmp_path, native_device, bf16=False)), 1e-3)
     seen.assert_all_fused(STEPS * ACCUMULATED + 2 * EVALUATED)

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from setups.training import VOCABULARY, batch, changes, llamas, weights
+from setups.training import VOCABULARY, batch, changes, pair, weights
 
 transformers, tokenizers, _ = map(pytest.importorskip, ("transformers", "tokenizers", "accelerate"))
 
@@ -82,7 +82,7 @@ def finetune(folder, device):
     start, text, tuned = folder / "tiny model", folder / "my text.txt", folder / "tuned"
     has_ranks = torch.distributed.is_initialized()
     if not has_ranks or torch.distributed.get_rank() == 0:
-        llamas("cpu")[1].save_pretrained(start)
+        pair("cpu")[1].save_pretrained(start)
         tokenizer().save_pretrained(start)  # Like SmolLM2's, it cannot pad.
         text.write_bytes(("3 4 5 6 7\r\n" * 50).encode("utf-8-sig"))
     if has_ranks:

@@ -10,15 +10,15 @@ from layers.models import causal_lm, twins
 VOCABULARY = 64
 
 
-def llamas(device, **options):
-    """A kernelized Llama and its untouched twin, the same on every call."""
-    return [copy.deepcopy(model) for model in _llamas(torch.device(device).type, **options)]
+def pair(device, family="qwen3", **options):
+    """A kernelized model and its untouched twin, the same on every call. Qwen3 also norms its heads."""
+    return [copy.deepcopy(model) for model in _pair(torch.device(device).type, family, **options)]
 
 
 @cache
-def _llamas(device, **options):
+def _pair(device, family, **options):
     torch.manual_seed(0)
-    return twins(causal_lm("llama", **options).train(), device)
+    return twins(causal_lm(family, **options).train(), device)
 
 
 def with_lora(model, **options):

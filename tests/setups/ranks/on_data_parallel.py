@@ -3,7 +3,7 @@
 import pytest
 import torch
 from setups.trainers import ACCUMULATED, STEPS, assert_learnt_the_text, finetune, plain_trainer, trained
-from setups.training import assert_near, batch, gradients, llamas, step, with_lora
+from setups.training import assert_near, batch, gradients, pair, step, with_lora
 from setups.watch import FUSED
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -23,7 +23,7 @@ def accumulated(model, mesh):
 
 @pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}], ids=str)
 def test_ddp(mesh, seen, options):
-    models = llamas(mesh.device_type, tie_word_embeddings=True)
+    models = pair(mesh.device_type, tie_word_embeddings=True)
     assert_near(*(accumulated(DistributedDataParallel(model, **options), mesh) for model in models))
     seen.assert_all_fused(2)
 
@@ -35,13 +35,13 @@ def test_ddp_with_a_loss_made_of_the_logits(mesh):
         (output.loss + output.logits.sin().mean()).backward()
         return gradients(model)
 
-    assert_near(*map(both_losses, llamas(mesh.device_type)))
+    assert_near(*map(both_losses, pair(mesh.device_type)))
 
 
 def test_trainer_with_ddp(mesh, native_device, seen, shared_folder, fresh_accelerator):
     options = {"bf16": True, "eval_strategy": "no", "save_strategy": "no"}
     trainers = [
-        plain_trainer(model, shared_folder, native_device, **options) for model in llamas(native_device)
+        plain_trainer(model, shared_folder, native_device, **options) for model in pair(native_device)
     ]
     assert_near(*(trained(trainer, ["loss"]) for trainer in trainers), 0.08)
     assert trainers[0].args.world_size == mesh.size()
@@ -63,8 +63,8 @@ HEAD_UNITS = {
 }
 
 
-def sharded_llamas(mesh, head, prepare=lambda model: model, **options):
-    models = llamas(mesh.device_type, tie_word_embeddings=head == "tied")
+def sharded_pair(mesh, head, prepare=lambda model: model, **options):
+    models = pair(mesh.device_type, tie_word_embeddings=head == "tied")
     for model in models:
         root = prepare(model)
         for unit in (*model.model.layers, HEAD_UNITS[head](model), root):
@@ -73,11 +73,10 @@ def sharded_llamas(mesh, head, prepare=lambda model: model, **options):
         yield root
 
 
-@pytest.mark.parametrize("reshards", [False, True])
-@pytest.mark.parametrize("head", HEAD_UNITS)
+@pytest.mark.parametrize(("head", "reshards"), [*((head, False) for head in HEAD_UNITS), ("alone", True)])
 def test_fsdp(mesh, seen, head, reshards):
     assert_near(
-        *(accumulated(model, mesh) for model in sharded_llamas(mesh, head, reshard_after_forward=reshards))
+        *(accumulated(model, mesh) for model in sharded_pair(mesh, head, reshard_after_forward=reshards))
     )
     seen.assert_all_fused(2)
 
@@ -89,18 +88,18 @@ def test_fsdp_in_mixed_precision_with_checkpointing(mesh, seen, head):
         return model
 
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.bfloat16)
-    models = sharded_llamas(mesh, head, checkpointed, mp_policy=policy)
+    models = sharded_pair(mesh, head, checkpointed, mp_policy=policy)
     assert_near(*(accumulated(model, mesh) for model in models), 0.05)
     seen.assert_all_fused(2)
 
 
 def test_fsdp_with_lora_and_a_frozen_head(mesh, seen):
-    assert_near(*(accumulated(model, mesh) for model in sharded_llamas(mesh, "with the norm", with_lora)))
+    assert_near(*(accumulated(model, mesh) for model in sharded_pair(mesh, "with the norm", with_lora)))
     seen.assert_all_fused(2)
 
 
 def test_kernelize_after_fsdp(mesh, seen):
-    model, untouched = sharded_llamas(mesh, "with the norm", polykernel.restore)
+    model, untouched = sharded_pair(mesh, "with the norm", polykernel.restore)
     assert_near(step(polykernel.kernelize(model), own_batch(mesh)), step(untouched, own_batch(mesh)))
     seen.assert_all_fused(1)
 
@@ -116,12 +115,12 @@ def test_logits_outlive_resharding(mesh, seen, head):
         # No other rank has to take part.
         return gradients(model) | ({"logits": late.logits} if mesh.get_local_rank() == 0 else {})
 
-    assert_near(*map(read_early_and_late, sharded_llamas(mesh, head, reshard_after_forward=True)))
+    assert_near(*map(read_early_and_late, sharded_pair(mesh, head, reshard_after_forward=True)))
     assert seen[FUSED] == 2
 
 
 def test_a_sharded_weight_is_not_taken_for_tensor_parallelism(mesh):
-    model = fully_shard(llamas(mesh.device_type)[0], mesh=mesh)
+    model = fully_shard(pair(mesh.device_type)[0], mesh=mesh)
     hidden, target = torch.ones(2, 8, 32, device=mesh.device_type), own_batch(mesh)["labels"]
     with pytest.raises(TypeError, match="Under FSDP"):
         polykernel.ops.linear_cross_entropy(hidden, model.lm_head.weight, target)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from setups.training import assert_near, batch, gradients, llamas, step, whole
+from setups.training import assert_near, batch, gradients, pair, step, whole
 from setups.watch import FUSED
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -44,7 +44,7 @@ def split(model, mesh, *, sequence=False, **head):
 
 @pytest.mark.parametrize(("first", "sequence"), [("kernelize", False), ("kernelize", True), ("split", True)])
 def test_a_split_model_runs_every_kernel(mesh, seen, first, sequence):
-    (model, untouched), inputs = llamas(mesh.device_type), batch(mesh.device_type)
+    (model, untouched), inputs = pair(mesh.device_type, "llama"), batch(mesh.device_type)
     split(model if first == "kernelize" else polykernel.restore(model), mesh, sequence=sequence)
     assert_near(
         step(model if first == "kernelize" else polykernel.kernelize(model), inputs), step(untouched, inputs)
@@ -55,7 +55,7 @@ def test_a_split_model_runs_every_kernel(mesh, seen, first, sequence):
 
 
 def test_under_autocast(mesh, seen):
-    model, untouched = llamas(mesh.device_type)
+    model, untouched = pair(mesh.device_type, "llama")
     for each in (split(model, mesh, sequence=True), untouched):
         each.forward = torch.autocast(mesh.device_type, torch.bfloat16)(each.forward)
     assert_near(*(step(each, batch(mesh.device_type)) for each in (model, untouched)), 0.05)
@@ -68,13 +68,13 @@ def test_the_logits_can_be_read_and_differentiated(mesh, seen):
         (output.loss + output.logits.sin().mean()).backward()
         return gradients(model) | {"logits": output.logits}
 
-    model, untouched = llamas(mesh.device_type)
+    model, untouched = pair(mesh.device_type, "llama")
     assert_near(both_losses(split(model, mesh)), both_losses(untouched))
     assert seen[FUSED] == seen["logits"] == 1
 
 
 def test_a_first_read_after_a_step_raises(mesh):
-    model = split(llamas(mesh.device_type)[0], mesh)
+    model = split(pair(mesh.device_type, "llama")[0], mesh)
     output = model(**batch(mesh.device_type))
     output.loss.backward()
     torch.optim.SGD(model.lm_head.parameters()).step()
@@ -83,7 +83,7 @@ def test_a_first_read_after_a_step_raises(mesh):
 
 
 def test_a_hook_on_the_split_head_fires(mesh, seen):
-    (model, untouched), inputs = llamas(mesh.device_type), batch(mesh.device_type)
+    (model, untouched), inputs = pair(mesh.device_type, "llama"), batch(mesh.device_type)
     for each in (split(model, mesh), untouched):
         each.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
     assert_near(step(model, inputs), step(untouched, inputs))
@@ -91,7 +91,7 @@ def test_a_hook_on_the_split_head_fires(mesh, seen):
 
 
 def test_torchs_own_parallel_loss_is_left_to_it(mesh, seen):
-    (model, untouched), inputs = llamas(mesh.device_type), batch(mesh.device_type)
+    (model, untouched), inputs = pair(mesh.device_type, "llama"), batch(mesh.device_type)
     with loss_parallel():
         ours = step(split(model, mesh, use_local_output=False), inputs)
     assert_near(ours | {"loss": whole(ours["loss"])}, step(untouched, inputs))
@@ -100,7 +100,7 @@ def test_torchs_own_parallel_loss_is_left_to_it(mesh, seen):
 
 def test_with_fsdp_over_it(mesh, seen):
     grid = torch.distributed.init_device_mesh(mesh.device_type, (1, mesh.size()), mesh_dim_names=("dp", "tp"))
-    (model, untouched), inputs = llamas(mesh.device_type), batch(mesh.device_type)
+    (model, untouched), inputs = pair(mesh.device_type, "llama"), batch(mesh.device_type)
     for unit in (*split(model, grid["tp"]).model.layers, model):
         fully_shard(unit, mesh=grid["dp"])
     assert_near(step(model, inputs), step(untouched, inputs))
@@ -109,7 +109,7 @@ def test_with_fsdp_over_it(mesh, seen):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_transformers_own_plan(mesh, seen, shared_folder, tied):
-    untouched, inputs = llamas(mesh.device_type, tie_word_embeddings=tied)[1], batch(mesh.device_type)
+    untouched, inputs = pair(mesh.device_type, tie_word_embeddings=tied)[1], batch(mesh.device_type)
     untouched.save_pretrained(shared_folder)
     torch.distributed.barrier()
     config = transformers.distributed.DistributedConfig(tp_size=mesh.size())
