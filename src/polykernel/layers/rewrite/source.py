@@ -40,7 +40,7 @@ def _verified(code: CodeType, text: str) -> Source:
         )
     except SyntaxError:
         raise LookupError("the source of its forward does not compile") from None
-    for statement in module.body:
+    for statement in (statement for statement in module.body if _may_hold(statement, code)):
         for source in _definitions(statement, code, ""):
             # A notebook compiles each statement alone, which changes the bytecode of calls on imported names.
             if code in compiled or code in code_objects(compile_like(ast.Module([statement], []), code)):
@@ -63,11 +63,18 @@ def _compile(tree: ast.Module, filename: str, flags: int) -> CodeType:
     return code
 
 
+def _may_hold(node: ast.AST, code: CodeType) -> bool:
+    """By its lines. Decorators come before the line of what they decorate."""
+    first = next(iter(getattr(node, "decorator_list", ())), node)
+    line = code.co_firstlineno
+    return getattr(first, "lineno", line) <= line <= getattr(node, "end_lineno", line)
+
+
 def _definitions(node: ast.AST, code: CodeType, class_name: str) -> Iterator[Source]:
     if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
         first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
         if first_line == code.co_firstlineno:
             yield Source(node, class_name)
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.expr):
+        if not isinstance(child, ast.expr) and _may_hold(child, code):
             yield from _definitions(child, code, node.name if isinstance(node, ast.ClassDef) else class_name)

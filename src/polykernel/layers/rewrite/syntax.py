@@ -1,7 +1,9 @@
-"""Questions that rules ask about a syntax tree."""
+"""Questions that rules ask about a syntax tree. Answers are kept, as a tree is edited only after them all."""
 
 import ast
+from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 _SCOPES = (
@@ -13,6 +15,15 @@ SIMPLE_STATEMENTS = (ast.Assign, ast.Return, ast.Expr)
 
 def own_nodes(root: ast.AST) -> Iterator[ast.AST]:
     """The nodes under a statement or in a function's body, without those of inner scopes."""
+    return iter(_function_nodes(root)) if isinstance(root, ast.FunctionDef) else _walk(root)
+
+
+@lru_cache(maxsize=16)
+def _function_nodes(function: ast.FunctionDef) -> tuple[ast.AST, ...]:
+    return tuple(_walk(function))
+
+
+def _walk(root: ast.AST) -> Iterator[ast.AST]:
     pending = list(root.body if isinstance(root, ast.FunctionDef) else ast.iter_child_nodes(root))[::-1]
     while pending:
         if not isinstance(node := pending.pop(), _SCOPES):
@@ -24,7 +35,7 @@ def own_nodes(root: ast.AST) -> Iterator[ast.AST]:
 def blocks(function: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
     """Each run of statements that execute one after another."""
     for node in (function, *own_nodes(function)):
-        for field in ("body", "orelse", "finalbody"):
+        for field in () if isinstance(node, ast.expr) else ("body", "orelse", "finalbody"):
             if isinstance(block := getattr(node, field, None), list):
                 yield block
 
@@ -46,14 +57,23 @@ def assigned_name(statement: ast.stmt) -> str | None:
 
 def mentions(name: str, *nodes: ast.AST) -> int:
     """How often the variable is read, written or deleted, in inner scopes too."""
-    return sum(isinstance(part, ast.Name) and part.id == name for node in nodes for part in ast.walk(node))
+    return sum(_variables(node)[name] for node in nodes)
+
+
+@lru_cache(maxsize=256)
+def _variables(node: ast.AST) -> Counter[str]:
+    return Counter(part.id for part in ast.walk(node) if isinstance(part, ast.Name))
 
 
 def is_private_to(function: ast.FunctionDef, name: str) -> bool:
     """Whether only the function's own statements can see the variable."""
     own = sum(isinstance(node, ast.Name) and node.id == name for node in own_nodes(function))
-    shared = any(isinstance(node, (ast.Global, ast.Nonlocal)) for node in ast.walk(function))
-    return not shared and own == mentions(name, function)
+    return not _shares_variables(function) and own == mentions(name, function)
+
+
+@lru_cache(maxsize=16)
+def _shares_variables(function: ast.FunctionDef) -> bool:
+    return any(isinstance(node, (ast.Global, ast.Nonlocal)) for node in ast.walk(function))
 
 
 def has_call(node: ast.AST) -> bool:
