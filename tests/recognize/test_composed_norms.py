@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from recognize.test_layers import WIDTH, ClippedGradient, layer, recognize, rms
+from recognize.test_layers import WIDTH, ClippedGradient, layer, recognize, rms, stateless
 from torch import nn
 from torch.nn import functional as F
 
@@ -222,6 +222,15 @@ def test_a_layer_norm_with_an_offset(native_device, calls):
     tensors = torch.randn(1, 3, WIDTH, device=native_device)
     torch.testing.assert_close(results(module, tensors), results(untouched, tensors))
     assert calls == {"layer_norm": 1}
+
+
+def test_a_sum_is_a_mean_only_at_the_width_that_it_is_divided_by():
+    def divided_by(count):
+        return lambda s, x: x * (x.pow(2).sum(-1, True) / count + s.e).rsqrt()
+
+    module, untouched = twins(divided_by(WIDTH))
+    torch.testing.assert_close(module(x := torch.randn(3, WIDTH + 1)), untouched(x))
+    assert all(isinstance(recognize(stateless(divided_by(count))), Unrecognized) for count in range(1, 33))
 
 
 def test_a_vector_that_is_not_used_does_not_fix_the_width(calls):

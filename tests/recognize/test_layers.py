@@ -193,6 +193,7 @@ LOOK_ALIKES = {
     "clamp behind a bare except": (hides_its_clamp, "clamp"),
     "tries a sixth axis": (tries_a_sixth_axis, "IndexError"),
     "branch on a fifth axis": (lambda s, x: x * 1 if x.shape[4:] else rms(x, s.e) * s.g, "shape"),
+    "five axes in training": (lambda s, x: rms(x, 1.0 if x.shape[4:] and s.training else s.e) * s.g, "mode"),
     "activation up to some rank": (lambda s, x: x if x.shape[7:] else F.silu(x), "shape"),
     "only the scale": (lambda s, x: (x.pow(2).mean(-1, True) + s.e).rsqrt(), "shaped like"),
     "clamp": (lambda s, x: rms(x.clamp(-1e4, 1e4), s.e) * s.g, "clamp"),

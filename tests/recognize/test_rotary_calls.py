@@ -89,16 +89,58 @@ def test_values_gradients_dtypes_and_order_in_memory(name, caller, native_device
         assert ours.stride() == theirs.stride()
 
 
+class Direct(nn.Module):
+    def __init__(self, rotate):
+        super().__init__()
+        self.turn = rotate
+
+    def forward(self, q, k, cos, sin):
+        return self.turn(q, cos, sin), self.turn(k, cos, sin)
+
+
+def tokens_first(x, cos, sin):
+    if x.ndim != 4:
+        raise ValueError("x must have four dimensions")
+    return whole(x, cos[None, :, None, :], sin[None, :, None, :])
+
+
+@pytest.mark.parametrize(
+    ("rotate", "table", "fused"),
+    [
+        (whole, (3, HEAD), True),
+        (whole, (1, 1, 3, HEAD), True),
+        (whole, (3, 3, 1, HEAD), True),
+        (by_pairs, (1, 3, 1, HEAD // 2), True),
+        (leading_part, (3, 1, 3, 4), True),
+        (tokens_first, (3, HEAD), True),
+        (whole, (3, 3, 3, HEAD), False),
+        (whole, (3, 1, 1, HEAD), False),
+        (whole, (3, 3, HEAD), False),
+        (whole, (1, HEAD), False),
+    ],
+)
+def test_tables_that_the_caller_has_shaped(rotate, table, fused, native_device, calls):
+    # Batch, heads and tokens are equally many, so that a wrong axis would go through.
+    shapes = [(3, 3, 3, HEAD)] * 2 + [table] * 2
+    tensors = [torch.randn(shape, device=native_device, requires_grad=True) for shape in shapes]
+    ours = results(polykernel.kernelize(Direct(rotate)), tensors)
+    torch.testing.assert_close(ours, results(Direct(rotate), tensors), rtol=1e-4, atol=1e-4)
+    assert calls["rope"] == 2 * fused
+
+
 def test_one_tensor_on_every_backend(device):
     module, tensors = polykernel.kernelize(OneByOne(separating)), inputs(HEAD, device)
     expected = results(OneByOne(separating), tensors)
     torch.testing.assert_close(results(module, tensors), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_compiled_without_a_break(native_device):
-    module, tensors = polykernel.kernelize(OneByOne(trailing_part)), inputs(4, native_device)
+@pytest.mark.parametrize("shaped", [False, True])
+def test_compiled_without_a_break(shaped, native_device):
+    caller, tensors = Direct if shaped else OneByOne, inputs(4, native_device)
+    tensors[2:] = [table.unsqueeze(1) if shaped else table for table in tensors[2:]]
+    module = polykernel.kernelize(caller(trailing_part))
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    expected = results(OneByOne(trailing_part), tensors)
+    expected = results(caller(trailing_part), tensors)
     torch.testing.assert_close(results(compiled, tensors), expected, rtol=1e-4, atol=1e-4)
 
 

@@ -4,7 +4,7 @@ from .attributes import facts_hold, read
 from .composition import compose
 from .formulas import Activation, ComposedNorm, Formula, Norm, Rope, Unrecognized
 from .recognizer import Recognizer, candidate_kind
-from .rotation import rotate
+from .rotation import rotate, standard_table
 
 __all__ = [
     "Activation",
@@ -19,4 +19,5 @@ __all__ = [
     "facts_hold",
     "read",
     "rotate",
+    "standard_table",
 ]

@@ -105,11 +105,13 @@ class Rope:
     # The confirmed (dimensions of q, unsqueeze_dim) and (q, cos) dtypes.
     layouts: tuple[tuple[int, int], ...] = ()
     dtypes: DtypePairs = ()
+    # In place of layouts, (unsqueeze_dim, rank) of tables with no batch or with an axis for heads.
+    table_forms: tuple[tuple[int, int], ...] = ()
 
     def is_standard(self) -> bool:
         """Whether the tensors mean what they mean to the operator."""
         return (
             self.rotated == 2
             and self.tables == "elements"
-            and not (self.sin_first or self.backwards or self.separates or self.trailing)
+            and not (self.sin_first or self.backwards or self.separates or self.trailing or self.table_forms)
         )

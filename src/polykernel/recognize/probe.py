@@ -22,6 +22,7 @@ Dtypes = tuple[torch.dtype, ...]  # Of the input, of the parameters, and of the 
 # One of each rank, so that `dim=2` is not taken for the last dimension and no branch on the rank is missed.
 _SHAPES = ((2, 3, 24), (3, 10), (2, 1, 3, 7), (24,), (2, 3, 1, 2, 5))
 _TRAINING: Path = ("training",)
+_BY_WIDTH = ("sum", "rms_norm", "layer_norm")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Trace:
     widens: bool
     dtype: torch.dtype
     sees_rank: bool  # Whether the code asked for a size, or named a dimension by counting from the first.
+    sees_width: bool  # Whether it could be right for one width alone.
 
     def follows_strides(self) -> bool:
         reordering = ("contiguous", "rms_norm", "layer_norm", *RESHAPES)
@@ -58,7 +60,7 @@ class Probe:
         self.reads = reads or Reads()
         self.fp32: Dtypes = (torch.float32,) * (3 if gate else 2)
         # What holds for all the traces so far.
-        self.widens, self.highest_rank = False, ANY_RANK
+        self.widens, self.sees_width, self.highest_rank = False, False, ANY_RANK
         self._forward = forward
         self._parameters: dict[torch.dtype, dict[str, Tensor]] = {}
 
@@ -82,15 +84,19 @@ class Probe:
             raise Refusal("its result is not shaped like its input")
         if sees_rank := tracer.read_sizes or any(map(_counts_from_first, tracer.calls)):
             self.highest_rank = max(map(len, _SHAPES))
+        sees_width = sees_rank or any(call.operation in _BY_WIDTH for call in tracer.calls)
         self.widens |= output.widens
-        return Trace(key, tracer.calls, output.widens, result.dtype, sees_rank)
+        self.sees_width |= sees_width
+        return Trace(key, tracer.calls, output.widens, result.dtype, sees_rank, sees_width)
 
     def require_same(self, key: Hashable, dtypes: Dtypes) -> Trace:
         """Refuse unless the layer computes `key` for every shape, in training and evaluation."""
-        traces = [self.trace(dtypes)]
-        traces += [self.trace(dtypes, overrides=mode) for mode in self._modes()[1:]]
-        if any(trace.sees_rank for trace in traces):
-            traces += [self.trace(dtypes, shape, mode) for shape in _SHAPES[1:] for mode in self._modes()]
+        traces: list[Trace] = []
+        for shape in _SHAPES:
+            traces.append(self.trace(dtypes, shape))
+            traces += [self.trace(dtypes, shape, mode) for mode in self._modes()[1:]]
+            if not any(trace.sees_rank or (trace.sees_width and not self.width) for trace in traces):
+                break
         if any(trace.key != key or trace.dtype != traces[0].dtype for trace in traces):
             raise Refusal("what it computes depends on the mode, the dtype or the input's shape")
         return traces[0]

@@ -14,7 +14,7 @@ from .activations import match_activation
 from .attributes import Reads, read, summarize
 from .composed_norms import match_composed_norm
 from .conditions import isolated
-from .formulas import ANY_RANK, Activation, Formula, Norm, Path, Refusal, Rope, Unrecognized
+from .formulas import Activation, Formula, Norm, Path, Refusal, Rope, Unrecognized
 from .meanings import ROW_OPERATIONS
 from .norms import match_norm
 from .probe import Probe, own_tensors
@@ -147,12 +147,7 @@ def _match_layer(module: nn.Module, width: int | None, reads: Reads) -> Formula:
         return match_activation(probe, trace)
     norm = match_norm(probe, trace) or match_composed_norm(probe, trace)
     # The module may have a vector that its code ignores, along with its size.
-    fixes_width = (
-        reads.tensors
-        or norm.highest_rank != ANY_RANK
-        or any(call.operation.endswith("_norm") for call in trace.calls)
-    )
-    return norm if fixes_width else replace(norm, width=None)
+    return norm if reads.tensors or probe.sees_width else replace(norm, width=None)
 
 
 def _second_input(forward: object) -> str | None:

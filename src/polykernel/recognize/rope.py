@@ -19,7 +19,7 @@ from . import numbers
 from .conditions import DTYPE_PAIRS, SampleError, errors_as_refusals
 from .formulas import Refusal, Rope
 from .probe import Dtypes
-from .rotation import rotate
+from .rotation import rotate, standard_table
 from .tracer import Node, Tracer
 
 _ARITHMETIC = {"add", "sub", "mul", "neg"}
@@ -28,7 +28,8 @@ _RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten",
 _OPERATIONS = _ARITHMETIC | _MOVES | _RESHAPES
 
 _FP32 = (torch.float32, torch.float32)
-_LAYOUTS = ((4, 1), (4, 2), (3, 1))  # Dimensions of q, and unsqueeze_dim.
+# The dimensions of q, unsqueeze_dim, and the dimensions of the tables: the operator's own, and others.
+_LAYOUTS, _OTHER_LAYOUTS = ((4, 1, 3), (4, 2, 3), (3, 1, 2)), ((4, 1, 2), (4, 2, 2), (4, 1, 4), (4, 2, 4))
 # The batch, the tables' batch, the length, the rotated elements, and the heads of q and of k.
 _SIZES = ((5, 5, 7, 12, (6, 9)), (2, 1, 1, 10, (3, 3)))
 _PASSED = 6  # The elements of each head beyond the tables, in the samples of a partial rotation.
@@ -37,34 +38,41 @@ _LARGEST_INDEX = 4
 _BOTH = (False, True)
 _PAIRINGS = ((False, False), (True, False), (False, True))  # Of `interleaved` and `separates`.
 
-Layout = tuple[int, int]
+Layout = tuple[int, int, int]
 
 
 def match_rope(function: Callable[..., Any], rotated: int) -> Rope:
     """`function` takes `rotated` tensors and then the two tables."""
-    rope = next(_guesses(function, rotated), None)
-    if rope is None:
-        raise Refusal("it is not one of the known rotary layouts")
+    for candidates in (_LAYOUTS, _OTHER_LAYOUTS):
+        rope = next(_guesses(function, rotated, candidates), None)
+        if rope and (layouts := [layout for layout in candidates if _agrees(function, rope, layout, _FP32)]):
+            return _confirmed(function, rope, layouts)
+    raise Refusal("it is not one of the known rotary layouts")
+
+
+def _confirmed(function: Callable[..., Any], rope: Rope, layouts: Sequence[Layout]) -> Rope:
+    """`rope`, with all the calls for which it holds."""
     agrees = partial(_agrees, function)
-    layouts = tuple(layout for layout in _LAYOUTS if agrees(rope, layout, _FP32))
-    if not layouts:
-        raise Refusal("it is not one of the known rotary layouts")
     narrow = (torch.bfloat16, torch.float32)
     if not agrees(rope, layouts[0], narrow):
         rope = replace(rope, keeps_dtype=agrees(replace(rope, keeps_dtype=True), layouts[0], narrow))
     dtypes = tuple(
         pair for pair in DTYPE_PAIRS if pair == _FP32 or all(agrees(rope, layout, pair) for layout in layouts)
     )
-    rope = replace(rope, layouts=layouts, dtypes=dtypes, contiguous=_concatenates(function, rope, layouts[0]))
+    if layouts[0] in _LAYOUTS:
+        rope = replace(rope, layouts=tuple(layout[:2] for layout in layouts))
+    else:
+        rope = replace(rope, table_forms=tuple(layout[1:] for layout in layouts))
+    rope = replace(rope, dtypes=dtypes, contiguous=_concatenates(function, rope, layouts[0]))
     for wider in (replace(rope, partial=True), replace(rope, partial=True, trailing=True)):
         if all(agrees(wider, layout, pair, _PASSED) for layout in layouts for pair in dtypes):
             return wider
     return rope
 
 
-def _guesses(function: Callable[..., Any], rotated: int) -> Iterator[Rope]:
+def _guesses(function: Callable[..., Any], rotated: int, layouts: Sequence[Layout]) -> Iterator[Rope]:
     """The layouts that give the function's values on one sample, the plainest first."""
-    for layout, tables in product(_LAYOUTS, ("elements", "first half", "pairs")):
+    for layout, tables in product(layouts, ("elements", "first half", "pairs")):
         rope = Rope(rotated=rotated, tables=tables)
         inputs = _sample(rope, layout, _FP32, _SIZES[0])
         with suppress(SampleError), errors_as_refusals():
@@ -101,6 +109,8 @@ def _agrees(
 
 
 def _expected(rope: Rope, layout: Layout, inputs: Sequence[Tensor]) -> numbers.Outputs:
+    if layout not in _LAYOUTS:
+        inputs = [*inputs[:-2], *(standard_table(table, layout[1]) for table in inputs[-2:])]
     return rotate(reference.rope, rope, layout[1], inputs)
 
 
@@ -112,8 +122,10 @@ def _concatenates(function: Callable[..., Any], rope: Rope, layout: Layout) -> b
 
 
 def _sample(rope: Rope, layout: Layout, dtypes: Dtypes, sizes: Any, passed: int = 0) -> list[Tensor]:
-    (dimensions, heads_axis), (batch, table_batch, length, rotary, heads) = layout, sizes
-    leading, table = ([batch, length], [table_batch, length]) if dimensions == 4 else ([length], [length])
+    (dimensions, heads_axis, table_rank), (batch, table_batch, length, rotary, heads) = layout, sizes
+    leading, table = [batch, length][4 - dimensions :], [table_batch, length][table_rank == 2 :]
+    if table_rank == 4:
+        table.insert(heads_axis, 1)
     shapes = [[*leading[:heads_axis], count, *leading[heads_axis:], rotary + passed] for count in heads]
     entries = rotary // 2 if rope.tables == "pairs" else rotary
     return [
@@ -124,7 +136,7 @@ def _sample(rope: Rope, layout: Layout, dtypes: Dtypes, sizes: Any, passed: int 
 
 def _traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> numbers.Outputs:
     """The function's result, provided that it is a polynomial."""
-    tracer = Tracer(_OPERATIONS, [tensor.dtype for tensor in inputs], width=None)
+    tracer = Tracer(_OPERATIONS, [tensor.dtype for tensor in inputs], width=None, fixed_ranks=True)
     for index, tensor in enumerate(inputs):
         tracer.add_input(str(index), tensor)
     with tracer:

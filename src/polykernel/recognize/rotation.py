@@ -32,6 +32,11 @@ def rotate(
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def standard_table(table: Tensor, heads_axis: int) -> Tensor:
+    """`[batch, sequence, rotary]`, from a table with no batch or with an axis of size one for the heads."""
+    return table.unsqueeze(0) if table.dim() == 2 else table.squeeze(heads_axis)
+
+
 def _per_element(table: Tensor, rope: Rope) -> Tensor:
     if rope.tables == "elements":
         return table

@@ -40,10 +40,17 @@ class Node:
 
 
 class Tracer(TorchFunctionMode):
-    """`width` is the size of the last dimension, where calls with any other size will not be replaced."""
+    """`width` is the size of the last dimension, where calls with any other size will not be replaced.
+
+    `fixed_ranks` says the same of the tensors' numbers of dimensions.
+    """
 
     def __init__(
-        self, operations: Collection[str], dtypes: Collection[torch.dtype], width: int | None
+        self,
+        operations: Collection[str],
+        dtypes: Collection[torch.dtype],
+        width: int | None,
+        fixed_ranks: bool = False,
     ) -> None:
         super().__init__()
         self.calls: list[Node] = []
@@ -52,7 +59,7 @@ class Tracer(TorchFunctionMode):
         self.read_sizes = False
         self._operations = operations
         self._dtypes = {*dtypes, torch.float32}
-        self._width = width
+        self._width, self._fixed_ranks = width, fixed_ranks
         self._nodes: dict[int, tuple[Tensor, Node]] = {}  # Holding the tensor keeps its id from being reused.
 
     def add_input(self, name: str, tensor: Tensor) -> Tensor:
@@ -141,7 +148,7 @@ class Tracer(TorchFunctionMode):
 
     def _size(self, query: str, answer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if query in ("dim", "ndim", "numel"):
-            return Size(answer)
+            return answer if self._fixed_ranks and query != "numel" else Size(answer)
         *leading, last = args[0].shape
         shape = (*map(Size, leading), last if self._width is not None else Size(last))
         return shape if isinstance(answer, tuple) else shape[options.get("dim", args[-1])]

@@ -6,7 +6,7 @@ q, k = apply_rotary(q, k, cos, sin)     q, k = rotate(self, apply_rotary, q, k, 
 import ast
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, cast
@@ -14,7 +14,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from ... import ops
-from ...recognize import Rope, Unrecognized, rotate
+from ...recognize import Rope, Unrecognized, rotate, standard_table
 from ..marks import function_behind
 from .patch import Patch
 from .site import Edit, Finding, Scope, Site
@@ -116,15 +116,26 @@ def _adapted_rotation(edit: Edit, names: tuple[str | None, ...]) -> Callable[...
     expected, (extra, options), rope = detail
     keywords, positional = dict(options), names.count(None)
 
+    forms = [(replace(rope, layouts=((4, axis),)), axis, rank) for axis, rank in rope.table_forms]
+
     def rotate_adapted(module: Any, callee: Any, *tensors: Any) -> Any:
-        if callee is expected:
-            heads_axis = heads_axis_of(rope, tensors[0], *tensors[-3:])
-            if heads_axis is not None and tensors[0].shape[heads_axis]:
-                return rotate(ops.rope, rope, heads_axis, tensors)
+        for form, axis, rank in (forms or [(rope, 0, 0)]) if callee is expected else ():
+            *heads, cos, sin = tensors
+            if rank:
+                if not all(_has_form(table, axis, rank) for table in (cos, sin)):
+                    continue
+                cos, sin = standard_table(cos, axis), standard_table(sin, axis)
+            heads_axis = heads_axis_of(form, heads[0], heads[-1], cos, sin)
+            if heads_axis is not None and heads[0].shape[heads_axis]:
+                return rotate(ops.rope, form, heads_axis, (*heads, cos, sin))
         named: dict[Any, Any] = dict(zip(names[positional:], tensors[positional:], strict=True))
         return callee(*tensors[:positional], *extra, **named, **keywords)
 
     return rotate_adapted
+
+
+def _has_form(table: Any, heads_axis: int, rank: int) -> bool:
+    return isinstance(table, Tensor) and table.dim() == rank and (rank == 2 or table.shape[heads_axis] == 1)
 
 
 def heads_axis_of(rope: Rope, q: Any, k: Any, cos: Any, sin: Any) -> int | None:
