@@ -1,5 +1,7 @@
 """Every causal LM of the installed transformers, and some other models, before and after `kernelize`."""
 
+import gc
+import inspect
 import warnings
 from dataclasses import replace
 
@@ -12,13 +14,44 @@ from architectures.cases import CASES
 from architectures.sweep import examine
 
 import polykernel
+from polykernel.recognize import Recognizer
 
 # One of each way to round: `python -m architectures` runs them all in bf16.
 IN_BF16 = {"llama", "gemma2", "olmo2", "cohere", "gpt2", "bert", "glm", "gpt_oss", "mamba2", "qwen3_next"}
 
 
+@pytest.fixture
+def rare_collections():
+    """Each full collection walks all of transformers, and syntax trees set off hundreds."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*thresholds)
+
+
+@pytest.fixture
+def copies_examined_once(monkeypatch):
+    """Most models have the same rotary function, letter for letter. Each is still rewritten and compared."""
+    examine_rope, found = Recognizer.rope, {}
+
+    def text(function):
+        used = [function.__globals__.get(name) for name in function.__code__.co_names]
+        return inspect.getsource(function), *(
+            text(f) for f in used if inspect.isfunction(f) and f is not function
+        )
+
+    def rope(self, function, *arguments):
+        if function.__name__ != "apply_rotary_pos_emb":
+            return examine_rope(self, function, *arguments)
+        if (key := (text(function), repr(arguments))) not in found:
+            found[key] = examine_rope(self, function, *arguments)
+        return found[key]
+
+    monkeypatch.setattr(Recognizer, "rope", rope)
+
+
 # One test, so that parallel workers do not each run the sweep for their part of the figures.
-def test_every_architecture(native_device):
+def test_every_architecture(native_device, rare_collections, copies_examined_once):
     results = {name: examine(case, native_device, bf16=name in IN_BF16) for name, case in CASES.items()}
     assert summary.faults(results) == []
     assert [name for name in IN_BF16 if not {"autocast", "bf16"} & results[name].errors.keys()] == []
