@@ -37,7 +37,7 @@ def _on_target(name):
         # CI sets this, so that a backend cannot go untested unnoticed.
         (pytest.fail if os.environ.get("POLYKERNEL_REQUIRE_BACKENDS") else pytest.skip)(reason)
     if name == "interpreter":
-        from support.interpreter import fix_bfloat16
+        from polykernel.measure.verify.interpreter import fix_bfloat16
 
         fix_bfloat16()
     torch.manual_seed(0)

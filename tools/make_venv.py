@@ -36,9 +36,12 @@ def can_import(python: str, module: str) -> bool:
 
 def share(python: str, packages: Path) -> None:
     """Let the environment see `packages` after its own."""
+    (own_packages(python) / "shared_torch.pth").write_text(f"{packages}\n", encoding="utf-8")
+
+
+def own_packages(python: str) -> Path:
     code = "import sysconfig; print(sysconfig.get_path('purelib'))"
-    own = Path(subprocess.check_output([python, "-c", code], text=True).strip())
-    (own / "shared_torch.pth").write_text(f"{packages}\n", encoding="utf-8")
+    return Path(subprocess.check_output([python, "-c", code], text=True).strip())
 
 
 def install_torch(python: str) -> None:

@@ -1,6 +1,6 @@
 """Fused transformer kernels for PyTorch: the same results, sooner and in less memory."""
 
-from . import nn, ops
+from . import hardware, nn, ops
 from .layers import (
     CUDAProperties,
     Device,
@@ -23,6 +23,7 @@ __all__ = [
     "KernelizeFallback",
     "Mode",
     "ROCMProperties",
+    "hardware",
     "kernelize",
     "nn",
     "ops",

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polykernel.hardware import INTERPRETER, Tile, plan_grid, plan_rows, plan_scan, plan_stream
-from polykernel.hardware.chips import amd_chip, ascend_chip, intel_chip, nvidia_chip
+from polykernel.hardware import Tile, plan_grid, plan_rows, plan_scan, plan_stream, target
+from polykernel.hardware.chips import INTERPRETER
 
-H100, ASCEND = nvidia_chip("H100", 132, 227 * 1024, 90), ascend_chip("910B4", 40)
-chips = st.sampled_from([H100, ASCEND, amd_chip("MI300X", 304, 64), intel_chip("Max 1550", 64), INTERPRETER])
+H100, ASCEND = target("sm_90"), target("Ascend910B4")
+chips = st.sampled_from([H100, ASCEND, target("gfx942"), target("pvc"), INTERPRETER])
 work = st.fixed_dictionaries(
     {
         "width": st.integers(1, 2**20),
@@ -26,7 +26,8 @@ work = st.fixed_dictionaries(
 def test_a_tile_fits_its_chip_and_32_bit_offsets(chip, planner, work):
     tile = planner(chip, **work)
     assert all(side & (side - 1) == 0 < side for side in (tile.rows, tile.cols, tile.warps))
-    assert tile.rows * tile.cols * 4 * work["live_copies"] <= chip.on_chip_bytes
+    assert tile.rows * tile.cols * 4 * work["live_copies"] * chip.buffers <= tile.on_chip_bytes
+    assert tile.on_chip_bytes <= chip.on_chip_bytes * chip.margin
     assert (tile.rows - 1) * work["row_stride"] + tile.cols < 2**31
     assert tile.warps <= chip.max_warps
 
@@ -36,7 +37,7 @@ def test_a_row_is_cut_only_when_it_does_not_fit(chip, work):
     tile = plan_rows(chip, **work)
     if tile.cols < work["width"]:
         assert tile.rows == 1
-        assert 2 * tile.cols * 4 * work["live_copies"] > chip.on_chip_bytes
+        assert 2 * tile.cols * 4 * work["live_copies"] * chip.buffers > chip.on_chip_bytes * chip.margin
 
 
 @given(chips, work)
@@ -50,7 +51,8 @@ def test_a_scans_block_fits_its_chip_and_its_row(chip, work, depth, warps):
     sizes = {name: work[name] for name in ("width", "element_bytes", "live_copies")}
     tile = plan_scan(chip, **sizes, depth=depth, warps=warps)
     assert all(side & (side - 1) == 0 < side for side in (tile.rows, tile.cols, tile.warps))
-    assert tile.rows * tile.cols * 4 * work["live_copies"] <= chip.on_chip_bytes
+    assert tile.rows * tile.cols * 4 * work["live_copies"] * chip.buffers <= tile.on_chip_bytes
+    assert tile.on_chip_bytes <= chip.on_chip_bytes * chip.margin
     assert tile.rows * tile.cols < 2 * work["width"]
     assert tile.warps <= chip.max_warps
 
@@ -58,11 +60,20 @@ def test_a_scans_block_fits_its_chip_and_its_row(chip, work, depth, warps):
 def test_counts_and_grids():
     assert Tile(rows=4, cols=8, warps=1).count(9, 17) == 9
     assert plan_grid(H100, 10**6) == 10**6
-    assert plan_grid(ASCEND, 10**6) == 65535
+    assert plan_grid(ASCEND, 10**6) == 40
+    assert plan_grid(replace(ASCEND, programs_per_core=None), 10**6) == 65535
     assert (plan_grid(H100, 10**6, per_core=2), plan_grid(H100, 5, per_core=2)) == (264, 5)
 
 
 def test_a_tile_that_cannot_fit_is_an_error():
     tiny = replace(ASCEND, on_chip_bytes=8)
-    with pytest.raises(ValueError, match="do not fit the 8 bytes of 910B4"):
+    with pytest.raises(ValueError, match="fits Ascend910B4: 3 live copies"):
         plan_rows(tiny, width=8, row_stride=8, element_bytes=2, live_copies=3, thread_elements=8)
+
+
+def test_amds_wavefronts_and_intels_blocks():
+    row = {"width": 4096, "row_stride": 4096, "element_bytes": 2, "live_copies": 4, "thread_elements": 16}
+    assert [plan_rows(target(name), **row).warps for name in ("sm_90", "gfx942")] == [8, 4]
+    scan = {"width": 128256, "element_bytes": 2, "live_copies": 2, "depth": 8, "warps": 32}
+    tiles = (plan_scan(target(name), **scan) for name in ("sm_90", "pvc", "Ascend910B4"))
+    assert [tile.rows * tile.cols for tile in tiles] == [32768, 4096, 2048]

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from ..measure.errors import MeasureError
 from ..measure.system import version_of
-from . import bench, compare, doctor
+from . import bench, check, compare, doctor, plan, verify
 
-VERBS = {"compare": compare, "bench": bench, "doctor": doctor}
+VERBS = {"compare": compare, "bench": bench, "verify": verify, "doctor": doctor, "plan": plan, "check": check}
 CANNOT_RUN, INTERRUPTED = 2, 130
 
 

@@ -5,14 +5,35 @@ import math
 import os
 from pathlib import Path
 
+from ..measure.devices import DTYPES
+
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     parser.add_argument("--output", type=writable_file, metavar="FILE", help="also write the JSON to FILE")
 
 
-def add_device_option(parser: argparse.ArgumentParser) -> None:
+def add_device_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def add_operator_options(parser: argparse.ArgumentParser, *, dtypes: list[str]) -> None:
+    add = parser.add_argument
+    add(
+        "--operator",
+        dest="operators",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="OP",
+        help="default: all",
+    )
+    add("--dtype", nargs="+", choices=DTYPES, default=dtypes, help=f"default: {' '.join(dtypes)}")
+
+
+def add_room_option(parser: argparse.ArgumentParser) -> None:
+    explanation = "plan as if the chip had this much on-chip memory"
+    parser.add_argument("--on-chip-bytes", type=positive_integer, metavar="BYTES", help=explanation)
 
 
 def writable_file(text: str) -> Path:

@@ -87,6 +87,10 @@ def figure(value: float | None) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0}f}"
 
 
+def kibibytes(count: int | None) -> str:
+    return "-" if count is None else f"{count / 2**10:.4g}"
+
+
 def mebibytes(count: int | None) -> str:
     return figure(None if count is None else count / 2**20)
 

@@ -1,21 +1,19 @@
-"""Chips as data, and the planner that fits a kernel's tiles to one."""
+"""Vendors, chips as data, and the planner that fits a kernel's tiles to one."""
 
-from .chips import INTERPRETER, Chip, Product, nvidia_chip
-from .planner import Tile, plan_grid, plan_rows, plan_scan, plan_stages, plan_stream
-from .vendors import capability, describe, device_kind
+from .chips import Chip
+from .chips import Product as Product
+from .planner import Tile as Tile
+from .planner import plan_grid as plan_grid
+from .planner import plan_product as plan_product
+from .planner import plan_rows as plan_rows
+from .planner import plan_scan as plan_scan
+from .planner import plan_stages as plan_stages
+from .planner import plan_stream as plan_stream
+from .tiling import Tiling, plan_tiles
+from .vendors import Vendor, describe, target
+from .vendors import capability as capability
+from .vendors import device_kind as device_kind
+from .vendors import vendor_of as vendor_of
 
-__all__ = [
-    "INTERPRETER",
-    "Chip",
-    "Product",
-    "Tile",
-    "capability",
-    "describe",
-    "device_kind",
-    "nvidia_chip",
-    "plan_grid",
-    "plan_rows",
-    "plan_scan",
-    "plan_stages",
-    "plan_stream",
-]
+# The other names are for the package's own use.
+__all__ = ["Chip", "Tiling", "Vendor", "describe", "plan_tiles", "target"]

@@ -17,56 +17,76 @@ class Product:
     warps: int
 
 
-# Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
-HOPPER_PRODUCT = Product(rows=128, cols=256, depth=64, stages=4, warps=8)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chip:
     """A description of one accelerator. Kernels see a chip only through plans made from this."""
 
     name: str
     vendor: str
     cores: int
-    warp_width: int
-    max_warps: int
     on_chip_bytes: int
     """Room for the live tiles of one program: registers on a GPU, the Unified Buffer on Ascend."""
-    tile_bytes: int
+    on_chip_source: str = "its description"
+    """Where that size came from."""
+    buffers: int = 1
+    """How many copies of each tile the compiler keeps, to load one while it works on another."""
+    margin: float = 1.0
+    """The share of the room that a plan may use, unless it asks for another."""
+    row_alignment: int = 1
+    """On chip, a tile's last dimension is padded to a multiple of this many bytes."""
+    warp_width: int = 1
+    max_warps: int = 1
+    tile_bytes: int = 4 * KIB
     """How much of each tensor a program should move at once to keep the memory bus busy."""
+    scan_elements: int = MOST_TILES
+    """The largest block in which a program should walk along a row."""
     max_grid: int = MOST_TILES
+    programs_per_core: int | None = None
+    """Set where it is best to start only so many, each with a loop over its tiles."""
+    shared_bytes: int = 0
+    """Memory that the threads of one program share."""
     prefetch_bytes: int = 0
     """Room into which a program can load its next tiles while it works on this one."""
     product: Product | None = None
     """Only where Triton's matrix product is known to keep up with the vendor's BLAS."""
 
+    def __post_init__(self) -> None:
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if type(value) is not int or value < 1:
+                raise ValueError(f"{name} of {self.name} must be a whole number above zero; got {value!r}")
+        check_margin(self.margin)
+
+    @property
+    def most_programs(self) -> int:
+        return min(self.max_grid, self.cores * (self.programs_per_core or MOST_TILES))
+
     @property
     def caps_grid(self) -> bool:
         """Whether a launch can have fewer programs than tiles, so that kernels must loop."""
-        return self.max_grid < MOST_TILES
+        return self.most_programs < MOST_TILES
 
 
-def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Chip:
-    prefetch = shared_bytes * 3 // 4  # Reductions need some of the shared memory too.
-    product = HOPPER_PRODUCT if capability == 90 else None
-    return Chip(name, "nvidia", cores, 32, 32, 256 * KIB, 4 * KIB, prefetch_bytes=prefetch, product=product)
+_COUNTS = (
+    *("cores", "on_chip_bytes", "buffers", "row_alignment", "warp_width", "max_warps"),
+    *("tile_bytes", "scan_elements", "max_grid"),
+)
 
 
-def amd_chip(name: str, cores: int, warp_width: int) -> Chip:
-    # A launch is limited to 2^32 threads, not programs.
-    return Chip(name, "amd", cores, warp_width, 1024 // warp_width, 256 * KIB, 4 * KIB, max_grid=2**22 - 1)
-
-
-def intel_chip(name: str, cores: int) -> Chip:
-    return Chip(name, "intel", cores, 32, 16, on_chip_bytes=64 * KIB, tile_bytes=4 * KIB, max_grid=2**22 - 1)
-
-
-def ascend_chip(name: str, cores: int) -> Chip:
-    # Double buffering halves the 192 KiB Unified Buffer.
-    return Chip(name, "ascend", cores, 1, 1, on_chip_bytes=96 * KIB, tile_bytes=16 * KIB, max_grid=65535)
+def check_margin(margin: float) -> None:
+    if isinstance(margin, bool) or not isinstance(margin, (int, float)) or not 0 < margin <= 1:
+        raise ValueError(f"margin must be above 0 and at most 1; got {margin!r}")
 
 
 # Small on purpose: small inputs then reach the looped paths of every kernel.
 INTERPRETER = Chip(
-    "Triton's interpreter", "interpreter", 2, 32, 4, 64 * KIB, 8 * KIB, 3, product=Product(4, 64, 32, 2, 4)
+    name="Triton's interpreter",
+    vendor="cpu",
+    cores=2,
+    on_chip_bytes=64 * KIB,
+    warp_width=32,
+    max_warps=4,
+    tile_bytes=8 * KIB,
+    max_grid=3,
+    product=Product(rows=4, cols=64, depth=32, stages=2, warps=4),
 )

@@ -1,11 +1,12 @@
-"""Tiles, warps and grids as pure functions of a chip and a shape of work.
+"""The operators' tiles, warps and grids: within what `plan_tiles` says fits, the size that is fastest.
 
 A tile never depends on the number of rows, so a new sequence length compiles nothing.
 """
 
 from dataclasses import dataclass
 
-from .chips import Chip
+from .chips import MOST_TILES, Chip, Product
+from .tiling import ceil_power_of_two, footprint, plan_tiles
 
 COMPUTE_BYTES = 4  # Kernels widen what they load to fp32.
 ACCESS_BYTES = 16
@@ -19,6 +20,8 @@ class Tile:
     rows: int
     cols: int
     warps: int
+    on_chip_bytes: int = 0
+    why: str = ""
 
     def count(self, rows: int, width: int) -> int:
         """How many tiles cover `rows` x `width`."""
@@ -45,8 +48,9 @@ def plan_stream(
     if width is not None:
         while cols > 1 and -width % cols > width // 8:  # Pad a row by an eighth at most.
             cols //= 2
-    rows = _stacked_rows(cols, elements, row_stride)
-    return Tile(rows, cols, _warps(chip, rows * cols, thread_elements))
+    rows = _stacked_rows(chip, cols, elements, row_stride, element_bytes)
+    why = "all that fits" if elements == _capacity(chip, live_copies) else "enough to keep the bus busy"
+    return _tile(chip, rows, cols, _warps(chip, rows * cols, thread_elements), live_copies, why)
 
 
 def plan_rows(
@@ -64,13 +68,17 @@ def plan_rows(
     `max_rows` is for a number of rows that the model fixes, such as its heads.
     """
     capacity = _capacity(chip, live_copies)
-    cols = min(_ceil_power_of_two(width), capacity)
+    cols = min(ceil_power_of_two(width), capacity)
     elements = min(capacity, chip.tile_bytes // element_bytes)
     if max_rows is not None:
-        elements = min(elements, cols * _ceil_power_of_two(max_rows))
-    rows = _stacked_rows(cols, elements, row_stride)
+        elements = min(elements, cols * ceil_power_of_two(max_rows))
+    rows = _stacked_rows(chip, cols, elements, row_stride, element_bytes)
     # Padding beyond a lone row is compiled away; in a stack of rows it takes up threads.
-    return Tile(rows, cols, _warps(chip, rows * cols if rows > 1 else min(width, cols), thread_elements))
+    warps = _warps(chip, rows * cols if rows > 1 else min(width, cols), thread_elements)
+    why = (
+        f"whole rows of {width}" if width <= cols else f"a row of {width} does not fit, and is read in parts"
+    )
+    return _tile(chip, rows, cols, warps, live_copies, why)
 
 
 def plan_scan(
@@ -80,14 +88,23 @@ def plan_scan(
 
     One run is one 128-bit access by each thread of at most `warps` warps, and there are at most `depth`.
     """
-    elements = min(_ceil_power_of_two(width), _capacity(chip, live_copies))
+    elements = min(
+        ceil_power_of_two(width), _capacity(chip, live_copies), _floor_power_of_two(chip.scan_elements)
+    )
     thread_elements = ACCESS_BYTES // element_bytes
     # A chip without threads has only its tile's size to keep the bus busy.
     run = max(
         min(warps, chip.max_warps) * chip.warp_width * thread_elements, chip.tile_bytes // 2 // element_bytes
     )
     cols = min(elements, run)
-    return Tile(min(depth, elements // cols), cols, _warps(chip, cols, thread_elements))
+    warps, why = _warps(chip, cols, thread_elements), f"blocks along a row of {width}"
+    return _tile(chip, min(depth, elements // cols), cols, warps, live_copies, why)
+
+
+def plan_product(product: Product) -> Tile:
+    """Its sums are on chip. Its operands are in shared memory."""
+    why = f"the chip's matrix product, with {product.stages} stages of {product.depth} terms"
+    return Tile(product.rows, product.cols, product.warps, product.rows * product.cols * COMPUTE_BYTES, why)
 
 
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:
@@ -95,7 +112,7 @@ def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:
 
     Kernels that keep a running sum per program ask for only `per_core` programs on each core.
     """
-    return min(tiles, chip.max_grid, tiles if per_core is None else chip.cores * per_core)
+    return min(tiles, chip.most_programs, tiles if per_core is None else chip.cores * per_core)
 
 
 def plan_stages(chip: Chip, tile: Tile, *, loaded_bytes: int) -> int:
@@ -104,25 +121,24 @@ def plan_stages(chip: Chip, tile: Tile, *, loaded_bytes: int) -> int:
 
 
 def _capacity(chip: Chip, live_copies: int) -> int:
-    elements = chip.on_chip_bytes // (live_copies * COMPUTE_BYTES)
-    if elements < 1:
-        raise ValueError(
-            f"{live_copies} live values do not fit the {chip.on_chip_bytes} bytes of {chip.name}"
-        )
-    return _floor_power_of_two(elements)
+    return plan_tiles(
+        chip, [MOST_TILES], tiled=0, element_bytes=COMPUTE_BYTES, live_copies=live_copies
+    ).block[0]
 
 
-def _stacked_rows(cols: int, elements: int, row_stride: int) -> int:
-    return _floor_power_of_two(max(1, min(elements // cols, MAX_TILE_SPAN // max(1, row_stride))))
+def _tile(chip: Chip, rows: int, cols: int, warps: int, live_copies: int, why: str) -> Tile:
+    taken = footprint(chip, (rows, cols), COMPUTE_BYTES, live_copies)
+    return Tile(rows, cols, warps, taken, f"{why}; {live_copies} live copies")
+
+
+def _stacked_rows(chip: Chip, cols: int, elements: int, row_stride: int, element_bytes: int) -> int:
+    padded = max(cols, -(-chip.row_alignment // min(element_bytes, COMPUTE_BYTES)))
+    return _floor_power_of_two(max(1, min(elements // padded, MAX_TILE_SPAN // max(1, row_stride))))
 
 
 def _warps(chip: Chip, elements: int, thread_elements: int) -> int:
-    return min(_ceil_power_of_two(-(-elements // (chip.warp_width * thread_elements))), chip.max_warps)
+    return min(ceil_power_of_two(-(-elements // (chip.warp_width * thread_elements))), chip.max_warps)
 
 
 def _floor_power_of_two(value: int) -> int:
     return 1 << (value.bit_length() - 1)
-
-
-def _ceil_power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()

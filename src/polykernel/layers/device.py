@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .. import hardware
+from ..hardware.vendors import vendors
 
 DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "neuron", "npu", "rocm", "tpu", "xpu")
 
@@ -39,7 +40,7 @@ class Device:
     properties: CUDAProperties | ROCMProperties | None = None
 
     def __post_init__(self) -> None:
-        if self.type not in DEVICE_TYPES:
+        if self.type not in DEVICE_TYPES and all(self.type != vendor.device_type for vendor in vendors()):
             raise ValueError(f"Unsupported device type {self.type!r}; choose from {', '.join(DEVICE_TYPES)}")
         if self.properties is None:
             return

@@ -8,7 +8,8 @@ import torch
 
 from ..hardware import capability
 from ..ops.catalogue import CATALOGUE, Entry, Maker
-from ..runtime import choose_backend, cpu
+from ..runtime import Choice, choose_backend, cpu
+from ..runtime.backends import own_operators
 from .bench.accuracy import check_accuracy, upstream_for
 from .bench.contender import Contender
 from .devices import DTYPES, default_dtype, present_devices
@@ -94,7 +95,8 @@ def _examine(device: torch.device, progress: Progress) -> Device:
 
 def _try(entry: Entry, device: torch.device) -> Operator:
     dtype = DTYPES[default_dtype(device)]
-    choice = choose_backend(device, [dtype])
+    own = entry.name in own_operators(device)
+    choice = Choice("vendor") if own else choose_backend(device, [dtype])
     try:
         make, workload = Maker(device, dtype), entry.workloads["token"][0]
         sample = workload.build(make)

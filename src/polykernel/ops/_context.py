@@ -1,6 +1,6 @@
 """What torch is doing around a call, and so which ways to a kernel are open."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,20 @@ def backend_for(forced: str | None, device: torch.device, dtypes: tuple[torch.dt
 
 # What torch.compiler.assume_constant_result does, without importing the compiler.
 backend_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def own_operator(name: str, args: Sequence[Any]) -> Callable[..., Any] | None:
+    """The implementation by the vendor of the first argument's device, if it has one and may be used."""
+    if not isinstance(args[0], Tensor) or not _has_own(name, backends.forced, args[0].device):
+        return None
+    return None if needs_pytorch_operators(args) else backends.own_operators(args[0].device)[name]
+
+
+def _has_own(name: str, forced: str | None, device: torch.device) -> bool:
+    return name in backends.own_operators(device)
+
+
+_has_own._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _foreign(arg: Any) -> bool:

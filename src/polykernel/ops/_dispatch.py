@@ -11,9 +11,15 @@ from torch.compiler import is_compiling
 from ..runtime import backends
 from ..runtime.program import Program, is_plain, signature
 from . import _library
-from ._context import backend_for, intercepted, needs_pytorch_operators, needs_reference_backward
+from ._context import (
+    backend_for,
+    intercepted,
+    needs_pytorch_operators,
+    needs_reference_backward,
+    own_operator,
+)
 from ._operator import Operator, Saved
-from ._routine import Routine, remember
+from ._routine import Routine, new_cache, remember
 from ._shards import call_on_shards, splits_cleanly
 
 Result = TypeVar("Result")
@@ -36,7 +42,7 @@ class Dispatcher(Generic[Result]):
         self.operator = operator
         self.forward = Routine(operator, backward=False)
         self.backward = Routine(operator, backward=True)
-        self._calls: dict[Hashable, Callable[..., Result]] = {}
+        self._calls: dict[Hashable, Callable[..., Result]] = new_cache()
         self._apply = self._autograd_function()
         self.traced = _library.define(operator.name + operator.schema, self._run_traced, self._fake)
         self.traced_backward = _library.define(
@@ -68,8 +74,9 @@ class Dispatcher(Generic[Result]):
         if not all(map(is_plain, args)):
             return self._call_traced
         backend = self.choose(args)
-        call: Callable[..., Any] = self.operator.reference
-        if backend != "reference":
+        own = backends.own_operators(args[0].device).get(self.operator.name)
+        call: Callable[..., Any] = own or self.operator.reference
+        if own is None and backend != "reference":
             call = self.forward.program(backend, args)
             if is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
                 call = partial(self._apply, _Route(backend, call, self.operator.constant_outputs(*args), {}))
@@ -128,7 +135,9 @@ class Dispatcher(Generic[Result]):
     def _call_traced(self, *args: Any) -> Result:
         self.operator.check(*args)
         result: Result
-        if not needs_pytorch_operators(args) and self.choose(args) != "reference":
+        if own := own_operator(self.operator.name, args):
+            result = own(*args)
+        elif not needs_pytorch_operators(args) and self.choose(args) != "reference":
             result = self.traced(*args)
         elif splits_cleanly(self.operator.name, args):
             result = call_on_shards(self.operator.name, self.call, args)
@@ -174,5 +183,4 @@ def _keep(ctx: Any, way: _Route | str, saved: Saved) -> None:
 
 def _addressable(args: Sequence[Any]) -> bool:
     """Whether the tensors have a signature: meta tensors and those of some devices have no address."""
-    device = args[0].device.type
-    return bool(device == "cpu" or device in backends.TRITON_DEVICES)
+    return bool(args[0].is_cpu or (not args[0].is_meta and backends.is_triton_device(args[0].device)))

@@ -8,10 +8,22 @@ import torch
 from torch import Tensor
 
 from ..runtime.plan import Plan, buffer_of
-from ..runtime.program import Program, build_program, signature
+from ..runtime.program import Program, build_program, signature_anywhere
 from ._operator import Operator
 
 CACHED_LAYOUTS = 1024
+_caches: list[dict[Hashable, Any]] = []
+
+
+def new_cache() -> dict[Hashable, Any]:
+    """For plans that live as long as the process."""
+    _caches.append({})
+    return _caches[-1]
+
+
+def forget_plans() -> None:
+    for cache in _caches:
+        cache.clear()
 
 
 class Routine:
@@ -23,13 +35,13 @@ class Routine:
         self._outputs = operator.backward_outputs if backward else operator.outputs
         self._work = operator.backward_work if backward else operator.work
         self._unwrap = not backward
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Hashable, Program] = new_cache()
 
     def run(self, backend: str, *args: Any) -> Any:
         return self.cached_program(backend, args)(*args)
 
     def cached_program(self, backend: str, args: tuple[Any, ...]) -> Program:
-        key = signature(args, backend)
+        key = signature_anywhere(args, backend)
         return self._programs.get(key) or remember(self._programs, key, self.program(backend, args))
 
     def program(self, backend: str, args: Sequence[Any], out: Tensor | None = None) -> Program:

@@ -1,7 +1,7 @@
 """The vocabulary in which each family lists its sample inputs and benchmark shapes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -55,6 +55,12 @@ class Workload:
     products: Callable[[Sample, bool], Callable[[], object]] | None = None
     """Where arithmetic sets the floor: a call of just the matrix products, with backward's if asked."""
 
+    def with_options(self, label: str, options: Callable[[Maker], Mapping[str, Any]]) -> "Workload":
+        def build(make: Maker) -> Sample:
+            return replace(self.build(make), kwargs=options(make))
+
+        return replace(self, shape=f"{self.shape}, {label}", build=build)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -65,7 +71,10 @@ class Entry:
     """Plain PyTorch that takes the same arguments: the definition, and the eager rival in benchmarks."""
     samples: Callable[[Maker], Iterable[Sample]]
     workloads: Mapping[str, Sequence[Workload]]
-    """By size: "gpu" fills a GPU, "cpu" suits a few cores, and "token" is one step of decoding."""
+    """By size: "gpu" fills a GPU, "cpu" suits a few cores, and "token" is one step of decoding.
+
+    "models" are those of Llama 3 8B, Qwen3 0.6B and Qwen3 32B, and what else reaches another kernel.
+    """
 
     @property
     def name(self) -> str:

@@ -1,19 +1,19 @@
 """Which backend serves a tensor, and why."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
-from ..hardware import capability, device_kind
+from ..hardware import capability, device_kind, vendor_of
 from . import cpu
 
 BACKENDS = ("triton", "cpu", "sycl", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-TRITON_DEVICES = ("cuda", "xpu", "npu")
 OLDEST_NVIDIA_CAPABILITY = 80
 
 # Not thread-local: autograd recomputes checkpointed layers on its own threads, and must choose alike.
@@ -48,7 +48,18 @@ def kernel_backend(device: torch.device) -> str:
 
 
 def default_backend(device: torch.device) -> str:
-    return "triton" if device.type in TRITON_DEVICES else "cpu"
+    return "triton" if is_triton_device(device) else "cpu"
+
+
+def is_triton_device(device: torch.device) -> bool:
+    vendor = vendor_of(device)
+    return device.type != "cpu" and vendor is not None and vendor.describe is not None
+
+
+def own_operators(device: torch.device) -> Mapping[str, Callable[..., Any]]:
+    """The vendor's own implementations, which `use_backend` sets aside."""
+    vendor = vendor_of(device)
+    return {} if vendor is None or forced else vendor.operators
 
 
 def why_unavailable(backend: str, device: torch.device) -> str | None:
@@ -57,7 +68,7 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
         return None
     if backend == "sycl":
         return "this build has no SYCL kernels; Intel GPUs use the Triton kernels"
-    if device.type != "cpu" and device.type not in TRITON_DEVICES:
+    if device.type != "cpu" and not is_triton_device(device):
         return f"there are no kernels for {device.type} tensors"
     if backend == "cpu":
         return cpu.missing() if device.type == "cpu" else f"the C++ kernels cannot read {device.type} tensors"

@@ -31,6 +31,11 @@ def python_signature(args: tuple[Any, ...], backend: str | None, mode: bool | No
 signature = native.signature if native else python_signature
 
 
+def signature_anywhere(args: tuple[Any, ...], backend: str | None) -> Hashable:
+    """Also for meta tensors, which the native function cannot read."""
+    return python_signature(args, backend) if args[0].is_meta else signature(args, backend)
+
+
 def is_plain(arg: object) -> bool:
     """False for a tensor whose values are not simply in its memory: a subclass, or lazy negation or zeros."""
     if not isinstance(arg, torch.Tensor):
@@ -57,7 +62,7 @@ def build_program(plan: Plan, results: Sequence[Buffer], *, unwrap: bool) -> Pro
         return pick(tensors)
 
     run: Program = native.Program(empty, allocations, steps, pick) if native and not copies else run_in_python
-    if device.type == "cpu":
+    if device.type in ("cpu", "meta"):
         return run
     module = torch.get_device_module(device)
     if module.device_count() == 1:

@@ -8,7 +8,7 @@ import ctypes
 import inspect
 import struct
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..hardware import device_kind
+from ..hardware import Tile, describe
 from .backends import interpreting
 from .plan import Blocks, Buffer, DriverLaunch, Plan, Step, places
 
@@ -49,11 +49,19 @@ class Launch:
 
     kernel: Any
     grid: int
+    tile: Tile
     blocks: Sequence[Blocks]
     pointers: Sequence[Buffer | None]
     scalars: Sequence[int | float]
     constants: Mapping[str, object]
     options: Mapping[str, object]
+
+    @property
+    def variant(self) -> Hashable:
+        """All that its compiled code depends on."""
+        buffers = *(blocks.buffer for blocks in self.blocks), *self.pointers
+        types = tuple(buffer and (buffer.dtype, buffer.aligned) for buffer in buffers)
+        return self.kernel.__name__, types, *self.constants.items(), *self.options.items()
 
     def __call__(self, tensors: Sequence[Any], /) -> None:
         matrices = [_descriptor(tensors[blocks.buffer.slot], blocks) for blocks in self.blocks]
@@ -61,12 +69,16 @@ class Launch:
         self.kernel[(self.grid,)](*matrices, *pointers, *self.scalars, **self.constants, **self.options)
 
 
+# Where a chip stands in for the meta device, what would have been launched.
+rehearsed: list[Launch] = []
+
+
 def launch(
     plan: Plan,
     kernel: Any,
     *,
     grid: int,
-    warps: int,
+    tile: Tile,
     pointers: Sequence[Buffer | None],
     scalars: Sequence[int | float],
     blocks: Sequence[Blocks] = (),
@@ -82,14 +94,17 @@ def launch(
     `asserts` keeps the kernel's device assertions, which Triton otherwise drops.
     """
     # A multiply and an add are fused only where a kernel says so: Triton's default differs between versions.
-    options: dict[str, object] = {"num_warps": warps, "enable_fp_fusion": False}
+    options: dict[str, object] = {"num_warps": tile.warps, "enable_fp_fusion": False}
     if stages:
         options["num_stages"] = stages
     if asserts:
         options |= {"debug": True, "sanitize_overflow": False}
     if _takes_flush_option(plan.device):
         options["enable_reflect_ftz"] = flush_subnormals
-    ordinary = Launch(kernel, grid, blocks, pointers, scalars, constants, options)
+    ordinary = Launch(kernel, grid, tile, blocks, pointers, scalars, constants, options)
+    if plan.device.type == "meta":
+        plan.steps.append(lambda _: rehearsed.append(ordinary))
+        return
     if blocks or interpreting():
         plan.steps.append(ordinary)
         return
@@ -167,10 +182,12 @@ class _StandIn:
 
 
 def _takes_flush_option(device: torch.device) -> bool:
-    if device_kind(device) != "cuda":
+    if describe(device).vendor != "nvidia" or interpreting():
         return False
-    from triton.backends.nvidia.compiler import CUDAOptions
-
+    try:
+        from triton.backends.nvidia.compiler import CUDAOptions
+    except ImportError:  # Another vendor's Triton, which only plans for this chip.
+        return False
     return hasattr(CUDAOptions, "enable_reflect_ftz")
 
 

@@ -2,25 +2,34 @@
 
 import triton
 import triton.language as tl
+from triton.backends import backends
 from triton.language.extra import libdevice
 
 from .backends import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
+# Ascend's Triton maps no libdevice, and has no threads: it cannot load with a stride of zero.
+ASCEND = tl.constexpr("ascend" in backends)
 
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        return tl.exp(x)
-    return libdevice.exp(x)
+    if INTERPRETED or ASCEND:
+        value = tl.exp(x)
+    else:
+        value = libdevice.exp(x)
+    return value
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        return (1.0 - 2.0 / (tl.exp(2.0 * x.to(tl.float64)) + 1.0)).to(tl.float32)
-    return libdevice.tanh(x)
+        value = (1.0 - 2.0 / (tl.exp(2.0 * x.to(tl.float64)) + 1.0)).to(tl.float32)
+    elif ASCEND:
+        value = branchless_tanh(x)
+    else:
+        value = libdevice.tanh(x)
+    return value
 
 
 @triton.jit
@@ -69,6 +78,16 @@ def _with_sign(size: tl.tensor, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _horner3(x: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     return tl.fma(tl.fma(tl.fma(a, x, b), x, c), x, d)
+
+
+@triton.jit
+def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
+    """Two single numbers, correctly rounded. Ascend's compiler takes `div_rn` only for blocks."""
+    if ASCEND:
+        value = top / bottom
+    else:
+        value = tl.div_rn(top, bottom)
+    return value
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from ...ops.catalogue import CATALOGUE, Entry, Workload
 from ...runtime import choose_backend
 from ..devices import DTYPES, default_dtype, release_memory, select_device
 from ..errors import MeasureError, is_out_of_memory, reason_of
+from ..rehearsal import chosen_operators
 from ..system import describe_system
 from ..turns import CHUNKED, COMPILE, EAGER, LIGER, OURS, Progress, silent
 from .implementations import has_chunked_loss, implements
@@ -33,8 +34,7 @@ def bench(
     progress: Progress = silent,
 ) -> Benchmark:
     """Time `operators`, or all, for `seconds` a row. What is left out is chosen to suit the device."""
-    if unknown := [name for name in operators if name not in CATALOGUE]:
-        raise MeasureError(f"there is no operator {unknown[0]!r}; use any of: {', '.join(CATALOGUE)}")
+    names = chosen_operators(operators)
     target = select_device(device)
     system = describe_system(target)
     size = size or ("cpu" if target.type == "cpu" else "gpu")
@@ -45,7 +45,7 @@ def bench(
     work = [
         (_empty_row(CATALOGUE[name], workload, dtype, direction, target), CATALOGUE[name], workload)
         for dtype in dict.fromkeys(dtypes or [default_dtype(target)])
-        for name in dict.fromkeys(operators or CATALOGUE)
+        for name in names
         for workload in CATALOGUE[name].workloads[size]
         for direction in directions or ([FORWARD] if size == "token" else [FORWARD, BOTH])
     ]

@@ -12,7 +12,7 @@ from ...runtime.program import Program, is_plain, signature
 from .._checks import check_shape, check_tensor
 from .._context import intercepted
 from .._dispatch import Dispatcher
-from .._routine import remember
+from .._routine import new_cache, remember
 from .operators import Packed, Unary
 
 
@@ -22,7 +22,7 @@ class Destination(Dispatcher[Tensor]):
     def __init__(self, operator: Unary | Packed) -> None:
         super().__init__(operator)
         self._packed = isinstance(operator, Packed)
-        self._writers: dict[Hashable, Program] = {}
+        self._writers: dict[Hashable, Program] = new_cache()
 
     def call_into(self, out: Tensor, x: Tensor, *options: Any) -> Tensor:
         self.operator.check(x, *options)
@@ -30,6 +30,8 @@ class Destination(Dispatcher[Tensor]):
         if is_compiling() or intercepted() or not (is_plain(out) and is_plain(x) and _writable(out, x)):
             return out.copy_(self.call(x, *options))
         backend = self.choose((x, *options))
+        if self.operator.name in backends.own_operators(x.device):
+            return out.copy_(self.call(x, *options))
         if backend == "reference":
             return out.copy_(self.operator.reference(x, *options))
         key = signature((x, *options, out), backends.forced)

@@ -60,7 +60,8 @@ def _workloads(width: int, inputs: int, halves: int) -> dict[str, list[Workload]
         read, written = inputs * rows * width, rows * width // halves
         return [Workload(f"{rows} x {width}", build, read + written, 2 * read + written)]
 
-    return {"gpu": one(16384, width), "cpu": one(512, 4096), "token": one(1, width)}
+    models = [shape for inner in (14336, 3072, 25600) for shape in one(8192, halves * inner)]
+    return {"gpu": one(16384, width), "models": models, "cpu": one(512, 4096), "token": one(1, width)}
 
 
 def _entry(

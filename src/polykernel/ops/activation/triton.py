@@ -68,7 +68,7 @@ def _launch(
         plan,
         kernel,
         grid=max(1, plan_grid(chip, tiles)),
-        warps=tile.warps,
+        tile=tile,
         pointers=[rows and rows.buffer for rows in tensors],
         scalars=[*(stride // vector for stride in strides), *extent, threshold],
         flush_subnormals=not exact or work.function == "gelu",

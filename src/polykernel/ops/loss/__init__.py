@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_tensor
-from .._context import needs_reference
+from .._context import needs_reference, own_operator
 from .._shards import whole
 from . import checks, reference, sharded
 from .chunks import DEFAULT_WORKSPACE_BYTES
@@ -47,6 +47,9 @@ def cross_entropy(
     checks.check_class_weight(weight, input, classes)
     checks.check_loss_options(reduction, label_smoothing, z_loss)
     checks.check_positive("softcap", softcap, optional=True)
+    if own := own_operator("cross_entropy", (input, target, weight)):
+        options = ignore_index, reduction, label_smoothing, softcap, z_loss, return_stats, overwrite_input
+        return own(input, target, weight, *options)
     target, formula = target.long(), Formula(ignore_index, float(label_smoothing), 1.0, float(softcap or 0))
     if needs_reference(input, target, weight):
         return reference.loss_of(input, target, weight, formula, reduction, z_loss, return_stats)
@@ -94,6 +97,9 @@ def linear_cross_entropy(
     if workspace_bytes is None and options is not None and options.batch_chunk_size:
         workspace_bytes = options.batch_chunk_size * linear_weight.shape[0] * head[0].element_size()
     workspace = _workspace(workspace_bytes, input)
+    if own := own_operator("linear_cross_entropy", (*head, target, weight)):
+        rest = reduction, ignore_index, label_smoothing, logit_scale, softcap, z_loss, return_stats, workspace
+        return own(*head[:2], target, head[2], weight, *rest)
     formula = Formula(ignore_index, float(label_smoothing), float(logit_scale), float(softcap or 0))
     loss_of = _sharded_loss if sharded.splits_classes(*head[1:]) else _linear_loss
     return loss_of(head, target.long(), weight, formula, workspace, reduction, z_loss, return_stats)
@@ -183,6 +189,9 @@ def linear_log_probs(
     head = _checked_head(input, linear_weight, linear_bias, target, ignore_index, logit_scale, softcap)
     checks.check_positive("temperature", temperature)
     workspace = _workspace(workspace_bytes, input)
+    if own := own_operator("linear_log_probs", (*head, target)):
+        rest = ignore_index, logit_scale, softcap, workspace
+        return own(*head[:2], target, temperature, return_entropy, head[2], *rest)
     formula = Formula(ignore_index, 0.0, logit_scale / temperature, (softcap or 0) / temperature)
     if not sharded.splits_classes(*head[1:]):
         return _log_probs(head, target.long(), formula, workspace, return_entropy)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...runtime import backends
 from ...runtime.plan import Buffer, Plan, Rows, buffer_of
-from ...runtime.program import Program, build_program, signature
-from .._routine import remember
+from ...runtime.program import Program, build_program, signature_anywhere
+from .._routine import new_cache, remember
 from .layout import Formula, Work
 from .reduction import Tokens
 
-_PROGRAMS: dict[Hashable, Program] = {}
+_PROGRAMS: dict[Hashable, Program] = new_cache()
 
 
 def run_rows(
@@ -46,7 +46,7 @@ def rescale(tensor: Tensor, factor: Tensor) -> None:
 
 def run_planned(planner: Callable[..., None], *args: Any) -> None:
     """Run what `planner(backend, plan, *args)` records, which sees buffers in the places of tensors."""
-    key = planner, signature(args, backends.forced)
+    key = planner, signature_anywhere(args, backends.forced)
     program = _PROGRAMS.get(key)
     if program is None:
         plan = Plan(args[0].device, len(args))

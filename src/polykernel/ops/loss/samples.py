@@ -58,6 +58,8 @@ def _heads(make: Maker) -> Iterator[Sample]:
     yield Sample("transposed", (make(16, 5).T, make(16, 24).T / 2, _targets(make, 24, 10)[::2]))
     yield Sample("none ignored", (*_head(make, 7)[:2], make.integers(50, 7)), {"workspace_bytes": 800})
     yield Sample("several chunks", _head(make, 11), {"workspace_bytes": 1000})
+    if make.device.type != "cpu":  # Too slow for Triton's interpreter.
+        yield Sample("large enough to fold", _head(make, 800, hidden=72, classes=1100))
     yield Sample("bias", _head(make, 6), {"linear_bias": make(50)})
     yield Sample("scale and cap", _head(make, 6), {"logit_scale": 0.7, "softcap": 3.0})
 
@@ -112,6 +114,7 @@ def _products(sample: Sample, backward: bool) -> Callable[[], object]:
 
 _LOGITS = {
     "gpu": _logits_workload(8192, 128256),
+    "models": _logits_workload(8192, 128256) + _logits_workload(8192, 151936),
     "cpu": _logits_workload(512, 4096),
     "token": _logits_workload(1, 128256),
 }
@@ -122,12 +125,35 @@ _HEADS = {
         _head_workload(16384, 1024, 151936),
         _head_workload(8192, 4096, 128256, half_ignored=True),
     ],
+    "models": [
+        *(_head_workload(8192, *sizes) for sizes in ((4096, 128256), (1024, 151936), (5120, 151936))),
+        *(_head_workload(128, 4096, classes) for classes in (128256, 151936)),
+    ],
     "cpu": [_head_workload(1024, 576, 49152)],
     "token": [_head_workload(1, 576, 4096)],
 }
 
+
+def _every_option(make: Maker) -> dict[str, Any]:
+    return {**dict(_options(make, 128256))["everything"], "return_stats": True}
+
+
+def _and_with(workloads: dict[str, list[Workload]], label: str, options: Any) -> dict[str, list[Workload]]:
+    return {
+        **workloads,
+        "models": [*workloads["models"], workloads["models"][0].with_options(label, options)],
+    }
+
+
+_LOG_PROBS = _and_with({**_HEADS, "gpu": _HEADS["gpu"][:1]}, "entropy", lambda _: {"return_entropy": True})
+
 ENTRIES = (
-    Entry(cross_entropy, reference.cross_entropy, _logits, _LOGITS),
-    Entry(linear_cross_entropy, reference.linear_cross_entropy, _linear, _HEADS),
-    Entry(linear_log_probs, reference.linear_log_probs, _log_probs, {**_HEADS, "gpu": _HEADS["gpu"][:1]}),
+    Entry(cross_entropy, reference.cross_entropy, _logits, _and_with(_LOGITS, "all options", _every_option)),
+    Entry(
+        linear_cross_entropy,
+        reference.linear_cross_entropy,
+        _linear,
+        _and_with(_HEADS, "all options", _every_option),
+    ),
+    Entry(linear_log_probs, reference.linear_log_probs, _log_probs, _LOG_PROBS),
 )

@@ -159,7 +159,7 @@ class _Gradients:
 
 def kept_tokens(target: Tensor, ignore_index: int) -> Tensor | None:
     """The places of the tokens that count, which waits for the device. None if all do, or in a graph."""
-    if not runs_directly([target]):
+    if not runs_directly([target]) or target.is_meta:
         return None
     capturing = getattr(torch.get_device_module(target.device), "is_current_stream_capturing", None)
     if capturing is not None and capturing():

@@ -35,7 +35,7 @@ def token_losses(plan: Plan, work: Work) -> None:
         plan,
         triton_kernels.token_losses,
         grid=plan_grid(chip, work.rows),
-        warps=tile.warps,
+        tile=tile,
         pointers=[
             *(logits, work.target, work.weight),
             *(work.losses, work.squares, work.entropies, work.predictions, work.statistics),
@@ -57,7 +57,7 @@ def token_losses(plan: Plan, work: Work) -> None:
         DEPTH=tile.rows,
         LANES=tile.cols,
         VECTOR=vector,
-        LOOPS=chip.caps_grid or work.rows > chip.max_grid,
+        LOOPS=chip.caps_grid or work.rows > chip.most_programs,
     )
 
 
@@ -71,7 +71,7 @@ def rescale(plan: Plan, values: Buffer, factor: Buffer) -> None:
         plan,
         triton_kernels.rescale_in_place,
         grid=plan_grid(chip, tiles, per_core=RESCALING_PROGRAMS_PER_CORE),
-        warps=tile.warps,
+        tile=tile,
         pointers=[values, factor],
         scalars=[values.numel // vector, tiles],
         COLS=tile.cols,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...hardware import describe, plan_grid, plan_rows
+from ...hardware import describe, plan_grid, plan_product, plan_rows
 from ...runtime.plan import VECTOR_BYTES, Blocks, Buffer, Plan
 from ...runtime.triton_launch import launch
 from . import triton_fold_kernels as kernels
@@ -45,7 +45,7 @@ def measure(
             plan,
             kernels.exponential_product,
             grid=chip.cores,
-            warps=product.warps,
+            tile=plan_product(product),
             stages=product.stages,
             blocks=[
                 Blocks(inputs, (product.rows, product.depth)),
@@ -112,7 +112,7 @@ def _launch_rows(
         plan,
         kernel,
         grid=plan_grid(chip, rows),
-        warps=tile.warps,
+        tile=tile,
         pointers=[*matrices, *vectors],
         scalars=[*(matrix.strides[0] // vector if matrix else 0 for matrix in matrices), rows, *scalars],
         asserts=kernel is kernels.target_logits,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
-from ...runtime.triton_math import branchless_tanh
+from ...runtime.triton_math import branchless_tanh, divide
 from ...runtime.triton_tiles import own_tiles
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -30,7 +30,7 @@ def _transform(  # type: ignore[no-untyped-def]
     if SCALED:
         z *= scale
     if CAPPED:
-        unit = branchless_tanh(z * tl.div_rn(1.0, softcap))
+        unit = branchless_tanh(z * divide(1.0, softcap))
         z, slope = unit * softcap, tl.fma(-unit, unit, 1.0)
     return z, slope
 
@@ -178,7 +178,7 @@ def token_losses(
                     level += spread * weight_sum
                 if d_squares is not None:
                     level += 2.0 * scale * (peak + log_total) * tl.load(d_squares + row * d_square_stride)
-                level = tl.div_rn(level, total)
+                level = divide(level, total)
                 tilt = -scale * _read(d_entropies, row * d_entropy_stride, 0.0) / total
                 if d_entropies is not None:
                     level -= tilt * moment / total
@@ -198,7 +198,7 @@ def token_losses(
                 # Looking for the target in the loop would nearly double its instructions.
                 tl.debug_barrier()
                 last = _softmax_term(chosen - peak, level, tilt, d_entropies) - spread * chosen_weight - own
-                _write(out, wanted, last * chosen_slope, PADDED)
+                tl.store(out + wanted, (last * chosen_slope).to(out.dtype.element_ty))
         else:
             _record(losses, row, 0.0)
             _record(squares, row, 0.0)

@@ -65,7 +65,8 @@ def _workloads(inputs: int, parameters: int) -> dict[str, list[Workload]]:
         return Workload(f"{rows} x {width}", build, 2 * inputs * rows * width, (2 + inputs) * rows * width)
 
     large = [one(65536, 4096), one(32768, 5120), one(2097152, 128)]
-    return {"gpu": large, "cpu": [one(512, 4096)], "token": [one(1, 4096)]}
+    models = [one(8192, width) for width in (4096, 1024, 5120, 128, 32768)]
+    return {"gpu": large, "models": models, "cpu": [one(512, 4096)], "token": [one(1, 4096)]}
 
 
 ENTRIES = (

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...runtime.triton_math import INTERPRETED, round_to
+from ...runtime.triton_math import ASCEND, INTERPRETED, round_to
 from ...runtime.triton_tiles import load_tile
 
 
@@ -28,7 +28,9 @@ def load_input(
 @triton.jit
 def load_parameter(parameter: tl.tensor, col: tl.tensor, like: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """One copy for each row of `like`, which lets the threads load it as they load that tile."""
-    cols = tl.broadcast_to(col + tl.arange(0, like.shape[1])[None, :], like.shape)
+    cols = col + tl.arange(0, like.shape[1])[None, :]
+    if not ASCEND:
+        cols = tl.broadcast_to(cols, like.shape)
     return tl.load(parameter + cols, cols < WIDTH, 0.0).to(tl.float32)
 
 
@@ -58,10 +60,13 @@ def row_sum(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def row_sums(first: tl.tensor, second: tl.tensor):  # type: ignore[no-untyped-def]
     """Two sums for the price of one exchange between threads."""
-    both = tl.join(first, second)
-    if INTERPRETED:
-        both = both.to(tl.float64)  # NumPy adds along this axis one by one, where a GPU adds in a tree.
-    first, second = tl.split(tl.sum(both, 1).to(tl.float32))
+    if ASCEND:  # It would pad each pair to 32 bytes.
+        first, second = tl.sum(first, 1), tl.sum(second, 1)
+    else:
+        both = tl.join(first, second)
+        if INTERPRETED:
+            both = both.to(tl.float64)  # NumPy adds along this axis one by one, where a GPU adds in a tree.
+        first, second = tl.split(tl.sum(both, 1).to(tl.float32))
     return first[:, None], second[:, None]
 
 

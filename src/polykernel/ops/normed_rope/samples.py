@@ -43,7 +43,8 @@ def _samples(make: Maker) -> Iterator[Sample]:
 
 def _workload(rope: Workload) -> Workload:
     def build(make: Maker) -> Sample:
-        return Sample("", _with_weights(make, rope.build(make).args))
+        sample = rope.build(make)
+        return replace(sample, args=_with_weights(make, sample.args))
 
     return replace(rope, build=build, backward_elements=3 * rope.forward_elements // 2)
 

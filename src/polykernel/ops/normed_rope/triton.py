@@ -56,7 +56,7 @@ def forward(plan: Plan, work: Work) -> None:
         plan,
         normed_rope,
         grid=grid,
-        warps=tile.warps,
+        tile=tile,
         pointers=[*buffers, q.weight, k.weight, *sums],
         scalars=[*(n // vector for n in strides), tokens, turn.inner, work.formula.eps, work.formula.offset],
         Q_HEADS=turn.q.heads,
@@ -68,7 +68,7 @@ def forward(plan: Plan, work: Work) -> None:
         OFFSET=work.formula.offset != 0,
         ROUNDS_FIRST=work.formula.rounds_first,
         VECTOR=vector,
-        LOOPS=chip.caps_grid or per_core is not None or tokens > chip.max_grid,
+        LOOPS=chip.caps_grid or per_core is not None or tokens > chip.most_programs,
     )
     for partial, side in zip(sums, work.sides, strict=True):
         if side.d_weight:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
-from ...runtime.triton_math import round_to
+from ...runtime.triton_math import ASCEND, round_to
 from ...runtime.triton_tiles import own_tiles, row_mask
 from ..norm.triton_steps import inverse_root, row_sum, row_sums
 from ..rope.triton_kernels import load_pairs, store_pairs
@@ -51,7 +51,10 @@ def _heads(  # type: ignore[no-untyped-def]
     ROUNDS_FIRST: tl.constexpr,
 ):
     """All heads of one token of one tensor. With `grad` this is backward, which adds to the weight's sums."""
-    every = tl.full((ROWS, 1), 1, tl.int1)  # A copy for each head lets threads load them as they load heads.
+    COPIES: tl.constexpr = (
+        1 if ASCEND else ROWS
+    )  # With one for each head, threads load them as they load heads.
+    every = tl.full((COPIES, 1), 1, tl.int1)
     c1, c2 = load_pairs(cos, 0, 0, every, 0, SIZE, PAIRS, INTERLEAVED)
     s1, s2 = load_pairs(sin, 0, 0, every, 0, SIZE, PAIRS, INTERLEAVED)
     w1, w2 = load_pairs(weight, 0, 0, every, 0, SIZE, PAIRS, INTERLEAVED)

@@ -1,7 +1,6 @@
 """When a linear layer may run inside an autograd function of ours, and its backward in place."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +13,9 @@ from torch.utils._device import DeviceContext
 
 from ...runtime import backends
 from .._context import backend_for, intercepted, needs_reference_backward, runs_directly
+from .._routine import new_cache
+
+_SERVED = new_cache()
 
 
 def may_fuse() -> bool:
@@ -31,12 +33,13 @@ def may_fuse() -> bool:
 
 
 def has_kernel(x: Tensor) -> bool:
-    return x.numel() > 0 and _has_kernels(backends.forced, x.device, x.dtype)
-
-
-@cache
-def _has_kernels(forced: str | None, device: torch.device, dtype: torch.dtype) -> bool:
-    return backend_for(forced, device, (dtype,)) != "reference"
+    """False where the vendor has operators of its own, which the fusions would pass by."""
+    key = forced, device, dtype = backends.forced, x.device, x.dtype
+    if key not in _SERVED:
+        _SERVED[key] = backend_for(forced, device, (dtype,)) != "reference" and not backends.own_operators(
+            device
+        )
+    return bool(_SERVED[key] and x.numel())
 
 
 def is_ordinary_backward(tensors: Sequence[Any]) -> bool:

@@ -64,8 +64,12 @@ def _workload(batch: int, length: int, heads: tuple[int, int], size: int) -> lis
 
 _WORKLOADS = {
     "gpu": _workload(8, 4096, (32, 8), 128),
+    "models": [shape for heads in (32, 16, 64) for shape in _workload(4, 2048, (heads, 8), 128)],
     "cpu": _workload(1, 512, (24, 8), 128),
     "token": _workload(1, 1, (32, 8), 128),
 }
+_WORKLOADS["models"].append(
+    _WORKLOADS["models"][0].with_options("interleaved", lambda _: {"interleaved": True})
+)
 
 ENTRIES = (Entry(rope, reference.rope, _samples, _WORKLOADS),)

@@ -32,7 +32,7 @@ def forward(plan: Plan, work: Work) -> None:
         plan,
         rope_kernel,
         grid=plan_grid(chip, tokens),
-        warps=tile.warps,
+        tile=tile,
         pointers=buffers,
         scalars=[*(stride // vector for stride in strides), tokens, work.inner],
         Q_HEADS=work.q.heads,
@@ -45,7 +45,7 @@ def forward(plan: Plan, work: Work) -> None:
         INTERLEAVED=work.interleaved,
         TRANSPOSED=work.transposed,
         VECTOR=vector,
-        LOOPS=chip.caps_grid or tokens > chip.max_grid,
+        LOOPS=chip.caps_grid or tokens > chip.most_programs,
     )
 
 

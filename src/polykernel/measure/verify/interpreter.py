@@ -1,20 +1,21 @@
 """Repairs to Triton's interpreter."""
 
 from functools import cache
+from typing import Any
 
-import numpy as np
 import torch
 
 
 @cache
-def fix_bfloat16():
+def fix_bfloat16() -> None:
     """The interpreter truncates when it converts to bf16; make it round as hardware does."""
+    import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
 
     original = interpreter._convert_float
 
-    def convert(values, source, target, rounding):
+    def convert(values: Any, source: Any, target: Any, rounding: Any) -> Any:
         values = np.ascontiguousarray(values)
         if (source, target) == (tl.float32, tl.bfloat16):
             return torch.tensor(values.view(np.float32)).bfloat16().view(torch.uint16).numpy()

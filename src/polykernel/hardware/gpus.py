@@ -1,0 +1,92 @@
+"""The GPUs of NVIDIA, AMD and Intel, from a device or by a target's name."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from .chips import KIB, Chip, Product
+
+# Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
+HOPPER_PRODUCT = Product(rows=128, cols=256, depth=64, stages=4, warps=8)
+FEWER_THAN_2_32_THREADS = 2**22 - 1  # AMD and Intel limit a launch's threads, not its programs.
+
+
+def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Chip:
+    return Chip(
+        name=name,
+        vendor="nvidia",
+        cores=cores,
+        on_chip_bytes=256 * KIB,
+        on_chip_source="a core's registers",
+        warp_width=32,
+        max_warps=32,
+        shared_bytes=shared_bytes,
+        prefetch_bytes=shared_bytes * 3 // 4,  # Reductions need some of it too.
+        product=HOPPER_PRODUCT if capability == 90 else None,
+    )
+
+
+def amd_chip(name: str, cores: int, warp_width: int, shared_bytes: int = 64 * KIB) -> Chip:
+    return Chip(
+        name=name,
+        vendor="amd",
+        cores=cores,
+        on_chip_bytes=256 * KIB,
+        on_chip_source="a compute unit's vector registers",
+        warp_width=warp_width,
+        max_warps=1024 // warp_width,
+        max_grid=FEWER_THAN_2_32_THREADS,
+        shared_bytes=shared_bytes,
+    )
+
+
+def intel_chip(name: str, cores: int, shared_bytes: int = 64 * KIB) -> Chip:
+    return Chip(
+        name=name,
+        vendor="intel",
+        cores=cores,
+        on_chip_bytes=64 * KIB,
+        on_chip_source="a cautious share of a core's registers",
+        warp_width=32,
+        max_warps=16,
+        scan_elements=4096,
+        max_grid=FEWER_THAN_2_32_THREADS,
+        shared_bytes=shared_bytes,
+    )
+
+
+def describe_nvidia(device: torch.device) -> Chip:
+    found = _properties(device)
+    capability = 10 * found.major + found.minor
+    return nvidia_chip(
+        found.name, found.multi_processor_count, found.shared_memory_per_block_optin, capability
+    )
+
+
+def describe_amd(device: torch.device) -> Chip:
+    found = _properties(device)
+    return amd_chip(found.name, found.multi_processor_count, found.warp_size)
+
+
+def describe_intel(device: torch.device) -> Chip:
+    found = _properties(device)
+    return intel_chip(found.name, found.gpu_subslice_count, found.local_mem_size)
+
+
+def _properties(device: torch.device) -> Any:
+    return torch.get_device_module(device.type).get_device_properties(device)
+
+
+# With the cores of an A100, H100 and B200; of an MI250X's die, MI300X and MI355X; of a Max 1550's stack.
+NVIDIA_TARGETS = {
+    "sm_80": partial(nvidia_chip, "sm_80", 108, 163 * KIB, 80),
+    "sm_90": partial(nvidia_chip, "sm_90", 132, 227 * KIB, 90),
+    "sm_100": partial(nvidia_chip, "sm_100", 148, 227 * KIB, 100),
+}
+AMD_TARGETS = {
+    "gfx90a": partial(amd_chip, "gfx90a", 110, 64),
+    "gfx942": partial(amd_chip, "gfx942", 304, 64),
+    "gfx950": partial(amd_chip, "gfx950", 256, 64, 160 * KIB),
+}
+INTEL_TARGETS = {"pvc": partial(intel_chip, "pvc", 64, 128 * KIB)}

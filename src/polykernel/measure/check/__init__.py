@@ -1,0 +1,6 @@
+"""Compiling every Triton kernel, as planned, for chips that are not present."""
+
+from .results import FAILED, NOT_CHECKED, PASSED, Checked, Kernel, Target
+from .run import check
+
+__all__ = ["FAILED", "NOT_CHECKED", "PASSED", "Checked", "Kernel", "Target", "check"]

@@ -1,0 +1,98 @@
+"""NVIDIA's and AMD's compilers, which come with stock Triton, and Intel's, which comes with its own."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+
+from ...runtime.triton_launch import Launch
+from .results import Usage
+from .toolchain import COMPILE, RESOURCES, Toolchain, compile_for, has_backend
+
+WIDEST_LOAD = 128
+STOCK = "it needs stock Triton, 3.5 or newer: pip install triton"
+
+
+class _Stock(Toolchain):
+    backend: str
+
+    def missing(self, stage: str) -> str | None:
+        return None if has_backend(self.backend) and hasattr(triton, "knobs") else STOCK
+
+    def judged(self, usage: Usage) -> Usage:
+        if usage.spilled_bytes:
+            usage.faults[RESOURCES] = f"spills {usage.spilled_bytes} bytes"
+        elif (usage.shared_bytes or 0) > self.chip.shared_bytes:
+            usage.faults[RESOURCES] = f"overflows the {self.chip.shared_bytes} bytes of shared memory"
+        return usage
+
+
+class Nvidia(_Stock):
+    backend = "nvidia"
+
+    def examine(self, launch: Launch) -> Usage:
+        compiled = compile_for(launch, "cuda", int(self.chip.name.removeprefix("sm_")), self.chip.warp_width)
+        with tempfile.TemporaryDirectory() as folder:
+            (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+            dump = subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True
+            )
+        ptx = compiled.asm["ptx"]
+        loads = re.findall(r"\bld\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfsu](\d+)\b", ptx)
+        bits = [int(count or 1) * int(size) for count, size in loads]
+        # Asynchronous copies move 16 bytes, or whole blocks.
+        bits += [WIDEST_LOAD] * bool(re.search(r"cp\.async\.(cg|bulk)", ptx))
+        registers, stack = _number(r"REG:(\d+)", dump), _number(r"STACK:(\d+)", dump)
+        return self.judged(Usage(registers, stack, compiled.metadata.shared, sorted(set(bits))))
+
+
+class Amd(_Stock):
+    backend = "amd"
+
+    def examine(self, launch: Launch) -> Usage:
+        compiled = compile_for(launch, "hip", self.chip.name, self.chip.warp_width)
+        code = compiled.asm["amdgcn"]
+        loads = re.findall(r"\b(?:global|buffer)_load_(?:dword(?:x(\d))?|(\w*short))", code)
+        bits = sorted({16 if short else 32 * int(count or 1) for count, short in loads})
+        registers, scratch = _number(r"\.vgpr_count:\s+(\d+)", code), _number(r"; ScratchSize: (\d+)", code)
+        return self.judged(Usage(registers, scratch, compiled.metadata.shared, bits))
+
+
+class Intel(Toolchain):
+    """Up to SPIR-V. Registers are the driver's business, which makes the machine code."""
+
+    stages = (COMPILE,)
+
+    def missing(self, stage: str) -> str | None:
+        return None if has_backend("intel") else "it needs Intel's Triton: make check-vendors"
+
+    def examine(self, launch: Launch) -> Usage:
+        from triton.backends import backends
+
+        # The backend would build a C++ module against oneAPI, only to look up the architecture's name.
+        names = SimpleNamespace(parse_device_arch=lambda _: self.chip.name)
+        properties = {"sub_group_sizes": [16, 32], "max_work_group_size": 1024, "max_num_sub_groups": 64}
+        module = backends["intel"].compiler.__init__.__globals__
+        with mock.patch.dict(module, compile_module_from_src=lambda *_, **__: names):
+            compiled = compile_for(launch, "xpu", properties, self.chip.warp_width)
+        loads = re.findall(
+            r"load (?:<(\d+) x )?(?:i(\d+)|(half|bfloat)|float)>?, ptr addrspace\(1\)", compiled.asm["llir"]
+        )
+        bits = sorted({int(count or 1) * int(size or (16 if half else 32)) for count, size, half in loads})
+        usage = Usage(shared_bytes=compiled.metadata.shared, load_bits=bits)
+        if not compiled.asm["spv"]:
+            usage.faults[COMPILE] = "gives no SPIR-V"
+        elif compiled.metadata.shared > self.chip.shared_bytes:
+            usage.faults[COMPILE] = f"overflows the {self.chip.shared_bytes} bytes of local memory"
+        return usage
+
+
+def _number(pattern: str, text: str) -> int:
+    found = re.search(pattern, text)
+    if found is None:
+        raise ValueError(f"the compiler's report lacks {pattern!r}")
+    return int(found[1])

@@ -1,0 +1,52 @@
+"""Each operator's launches on one chip, and the reasons for their tiles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..hardware import Chip
+from ..hardware.tiling import budget_bytes
+from .rehearsal import Rehearsed, find_target, rehearse
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Planned:
+    operator: str
+    shape: str
+    dtype: str
+    kernel: str
+    tile: tuple[int, int]
+    warps: int
+    grid: int
+    on_chip_bytes: int
+    """What the planner expects the live tiles of one program to take."""
+    why: str
+
+
+@dataclass(frozen=True)
+class Plans:
+    format: int
+    target: str
+    on_chip_bytes: int
+    """The chip's own."""
+    budget_bytes: int
+    chip: Chip
+    plans: list[Planned]
+
+
+def plan(
+    target: str,
+    operators: Sequence[str] = (),
+    dtypes: Sequence[str] = ("bf16",),
+    on_chip_bytes: int | None = None,
+) -> Plans:
+    chip = find_target(target, on_chip_bytes)
+    plans = [_planned(found) for found in rehearse(chip, operators, dtypes)]
+    return Plans(FORMAT, chip.name, chip.on_chip_bytes, budget_bytes(chip), chip, plans)
+
+
+def _planned(found: Rehearsed) -> Planned:
+    launch, tile = found.launch, found.launch.tile
+    sizes = (tile.rows, tile.cols), tile.warps, launch.grid, tile.on_chip_bytes
+    return Planned(found.operator, found.shape, found.dtype, launch.kernel.__name__, *sizes, tile.why)

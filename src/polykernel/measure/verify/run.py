@@ -1,0 +1,137 @@
+"""From a device to the verdict on each operator."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...hardware import Chip, describe, vendor_of
+from ...ops.catalogue import CATALOGUE, Entry, Maker, Sample
+from ...runtime import backends, choose_backend, use_backend
+from ..devices import DTYPES, select_device
+from ..errors import MeasureError, reason_of, require
+from ..rehearsal import chosen_operators, find_target, planned_for
+from ..system import System, describe_system
+from ..turns import Progress, now_and_then, silent
+from .accuracy import error_and_limit, run
+from .interpreter import fix_bfloat16
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    operator: str
+    dtype: str
+    backend: str
+    reason: str
+    """Why the backend is the reference."""
+    samples: int
+    worst: float
+    """The largest error of an output or gradient, as a share of its limit."""
+    failures: dict[str, str]
+    """By the sample's label."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    format: int
+    passed: bool
+    system: System
+    vendor: str | None
+    chip: Chip | None
+    """What the Triton kernels were planned for."""
+    interpreted: bool
+    verdicts: list[Verdict]
+
+
+def verify(
+    operators: Sequence[str] = (),
+    dtypes: Sequence[str] = tuple(DTYPES),
+    device: str | None = None,
+    target: str | None = None,
+    progress: Progress = silent,
+) -> Verification:
+    """With a `target`, the Triton kernels run in the interpreter, under that chip's plans."""
+    where, names = select_device("cpu" if target else device), chosen_operators(operators)
+    verdicts: list[Verdict] = []
+    work = [(name, dtype) for name in names for dtype in dict.fromkeys(dtypes)]
+    announce = now_and_then(progress, f"verifying {{}} of {len(work)}")
+    with ExitStack() as stack:
+        if target:
+            stack.enter_context(_interpreting(find_target(target)))
+        for name, dtype in work:
+            announce(len(verdicts) + 1)
+            verdicts.append(_verdict(CATALOGUE[name], dtype, where))
+        chip, vendor = _chip(where), vendor_of(where)
+    passed = not any(verdict.failures for verdict in verdicts)
+    return Verification(
+        FORMAT, passed, describe_system(where), vendor.name if vendor else None, chip, bool(target), verdicts
+    )
+
+
+@contextmanager
+def _interpreting(chip: Chip) -> Iterator[None]:
+    if not backends.interpreting():
+        raise MeasureError("--target needs TRITON_INTERPRET=1, set before Triton is imported")
+    require("triton", "triton", "--target")
+    fix_bfloat16()
+    with planned_for(chip, "cpu"), use_backend("triton"):
+        yield
+
+
+def _chip(device: torch.device) -> Chip | None:
+    if choose_backend(device, []).backend != "triton":
+        return None
+    try:
+        return describe(device)
+    except Exception:  # Every sample has then failed with the same message.
+        return None
+
+
+def _verdict(entry: Entry, dtype: str, device: torch.device) -> Verdict:
+    choice, samples = (
+        choose_backend(device, [DTYPES[dtype]]),
+        list(entry.samples(Maker(device, DTYPES[dtype]))),
+    )
+    shares, failures = [0.0], {}
+    for sample in samples:
+        try:
+            shares.append(_worst_share(entry, sample))
+        except Exception as error:
+            failures[sample.label] = reason_of(error)
+    own = entry.name in backends.own_operators(device)
+    backend, reason = ("vendor", "") if own else (choice.backend, choice.reason)
+    return Verdict(entry.name, dtype, backend, reason, len(samples), max(shares), failures)
+
+
+def _worst_share(entry: Entry, sample: Sample) -> float:
+    eager, upstream = run(entry.reference, sample.args, sample.kwargs)
+    # Not every device has float64.
+    on_cpu = (
+        [_on_cpu(arg) for arg in sample.args],
+        {name: _on_cpu(arg) for name, arg in sample.kwargs.items()},
+    )
+    exact, _ = run(entry.reference, *on_cpu, dtype=torch.float64, upstream=[grad.cpu() for grad in upstream])
+    actual, _ = run(entry.function, sample.args, sample.kwargs, upstream=upstream)
+    worst = 0.0
+    for index, (ours, theirs, truth) in enumerate(zip(actual, eager, exact, strict=True)):
+        name = f"output {index}" if index < len(upstream) else f"gradient {index - len(upstream)}"
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            raise MeasureError(f"{name} is {_described(ours)}, and eager's is {_described(theirs)}")
+        error, limit = error_and_limit(ours, theirs, truth)
+        if not error <= limit:
+            raise MeasureError(f"{name} is off by {error:.3g}; the limit is {limit:.3g}")
+        worst = max(worst, error / limit if error else 0.0)
+    return worst
+
+
+def _on_cpu(arg: Any) -> Any:
+    return arg.cpu() if isinstance(arg, Tensor) else arg
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)} in {tensor.dtype}"
