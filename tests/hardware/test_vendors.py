@@ -108,7 +108,7 @@ assert acme.calls == ["rms_norm"] * 3, acme.calls
 assert ops.cross_entropy(x, torch.tensor([0, 1])) == 8
 assert {row.tile for row in plan("X1", ["silu"]).plans} == {(1, 128)}
 verdicts = verify(["rms_norm", "cross_entropy"], ["fp32"], "cpu").verdicts
-assert [(verdict.backend, bool(verdict.failures)) for verdict in verdicts] == [("vendor", False), ("vendor", True)]
+assert [(v.backend, bool(v.failures)) for v in verdicts] == [("vendor", False), ("vendor", True)]
 """
 
 

@@ -32,8 +32,8 @@ def make(device):
     return Maker(device, torch.bfloat16)
 
 
-def check(name, args):
-    accuracy.check(CATALOGUE[name].function, CATALOGUE[name].reference, args)
+def check(name, args, needs=None):
+    accuracy.check(CATALOGUE[name].function, CATALOGUE[name].reference, args, needs=needs)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -45,4 +45,4 @@ def test_a_grid_of_two(make, chip, name):
 
 def test_more_rows_than_ascends_grid_may_have(make):
     with planned_for(target("Ascend910B4"), "cpu"):
-        check("silu_and_mul", [make(70000, 2)])
+        check("silu_and_mul", [make(70000, 2)], needs=[])

@@ -22,13 +22,15 @@ def token_losses(plan: Plan, work: Work) -> None:
     vector = vector_width([logits], [padded, *strides])
     ragged = padded != work.width or vector < widest
     options = ragged or formula.smoothing or formula.softcap or work.entropies or work.predictions
+    # Several options at once need more registers than each thread of so many warps can have.
+    crowded = sum(map(bool, (formula.smoothing, formula.softcap, work.entropies, work.predictions))) > 1
     tile = plan_scan(
         chip,
         width=work.width,
         element_bytes=logits.dtype.itemsize,
         live_copies=LIVE_COPIES_WITH_OPTIONS if options else LIVE_COPIES,
         depth=DEPTH_WITH_OPTIONS if options else DEPTH,
-        warps=TWO_PASS_WARPS if work.losses and work.gradient else WARPS,
+        warps=TWO_PASS_WARPS // (1 + crowded) if work.losses and work.gradient else WARPS,
     )
     upstream = work.d_losses, work.d_squares, work.d_entropies
     launch(
