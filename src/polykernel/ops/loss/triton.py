@@ -29,7 +29,7 @@ def token_losses(plan: Plan, work: Work) -> None:
         width=work.width,
         element_bytes=logits.dtype.itemsize,
         live_copies=LIVE_COPIES_WITH_OPTIONS if options else LIVE_COPIES,
-        depth=DEPTH_WITH_OPTIONS if options else DEPTH,
+        depth=DEPTH_WITH_OPTIONS // (1 + crowded) if options else DEPTH,
         warps=TWO_PASS_WARPS // (1 + crowded) if work.losses and work.gradient else WARPS,
     )
     upstream = work.d_losses, work.d_squares, work.d_entropies
