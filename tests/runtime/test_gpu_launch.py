@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from polykernel import ops
-from polykernel.ops import _dispatch, _routine
+from polykernel.ops import _routine
 from polykernel.runtime import program
 from support import accuracy
 
@@ -29,14 +29,11 @@ def run(args):
 
 
 @pytest.fixture
-def replanned(monkeypatch):
+def replanned():
     """A function after which every call is planned afresh."""
 
-    def forget():
-        for module in (_dispatch, _routine):
-            monkeypatch.setattr(module, "signature", lambda *_: object())
-
-    return forget
+    yield _routine.forget_plans
+    _routine.forget_plans()
 
 
 def test_a_new_length_compiles_nothing(gpu, monkeypatch):

@@ -19,7 +19,8 @@ def compose(
 ) -> Tensor:
     """`operators` has `rms_norm` and `swiglu`, and `dtype` is the result's."""
     if gate is not None and norm.gates_input:
-        x = _gated(operators, norm, x, gate)
+        # Groups add a rounding before the weight. With the product's two, that would be too many.
+        x = _gated(operators, norm, x if norm.group is None else x.float(), gate)
     if norm.group is None:
         x = operators.rms_norm(x, weight, eps, offset=norm.offset, casting=_casting(x, dtype))
     else:
