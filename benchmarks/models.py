@@ -96,7 +96,7 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
     release_memory(GPU)
     found["distances"] = distances(everyone, tokens)
     small = (tokens[:batch, :length].contiguous() for batch, length in SMALL_BATCHES)
-    found["small"] = [asdict(time_training(pair, {}, batch, seconds / 8, silent)) for batch in small]
+    found["small"] = [asdict(time_training(pair, {}, batch, seconds / 16, silent)) for batch in small]
     found["decode"] = asdict(time_decoding(pair, {}, tokens[:1, :32], 16, seconds, silent))
     return found
 
@@ -120,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--seconds", type=float, default=6.0, help="for each model's training steps")
+    parser.add_argument("--seconds", type=float, default=12.0, help="for each model's training steps")
     parser.add_argument("--first-step", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not torch.cuda.is_available():

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import polykernel
-from polykernel.ops.projection import shared
 
 FUSED = {"RmsNormAndInputBackward", "SharedProjectionBackward", "GatedProjectionBackward"}
 
@@ -27,11 +26,6 @@ class Layer(nn.Module):
         x = self.norm(x)
         x = self.mlp(x)
         return residual + x
-
-
-@pytest.fixture(autouse=True)
-def remake_small_inputs(monkeypatch):
-    monkeypatch.setattr(shared, "FEWEST_REMADE_ELEMENTS", 1)
 
 
 def sample(model):
@@ -60,34 +54,21 @@ def saved_activations(model):
     return sorted({t.data_ptr(): t.shape[-1] for t in saved if t.data_ptr() not in given}.values())
 
 
-def test_a_layer_saves_only_the_gate_and_up(device):
+def test_a_layer_does_not_save_the_product(device):
     model, untouched = twins(Layer(), device)
-    assert fusions(model) == FUSED and saved_activations(model) == [24, 24]
+    assert fusions(model) == FUSED and saved_activations(model) == [WIDTH, 24, 24]
     assert_agree(model, untouched)
     reasons = " ".join(entry.reason for entry in polykernel.report(model).replaced)
     assert "share their backward" in reasons and "residual's gradient" in reasons
 
 
-def test_a_norm_is_not_remade_outside_its_parents_forward(native_device):
-    class Before(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norm = Norm()
+def test_a_norms_output_may_be_edited_behind_autograds_back(native_device):
+    def clamp(_, args):
+        args[0].data.clamp_(-0.5, 0.5)
 
-        def forward(self, x):
-            normed = self.norm(x)
-            self.total = x + 1
-            return normed
-
-    model, untouched = twins(nn.Sequential(Before(), MLP()), native_device)
-    assert saved_activations(model) == [WIDTH, 24, 24]
-    assert_agree(model, untouched)
-
-
-def test_a_norms_output_that_was_changed_is_saved(native_device):
     models = twins(Layer(), native_device)
     for model in models:
-        model.mlp.register_forward_pre_hook(torch.no_grad()(lambda _, args: args[0].mul_(2)))
+        model.mlp.register_forward_pre_hook(clamp)
     assert_agree(*models)
 
 
@@ -160,6 +141,12 @@ def changes_weight(self, x):
     return self.down(self.act(self.gate(x)) * up) + kept.sum()
 
 
+def changes_weight_in_a_method(self, x):
+    up = self.up(x)
+    kept = self.clamp()
+    return self.down(self.act(self.gate(x)) * up) + kept.sum()
+
+
 def leaves_one_unused(self, x):
     _, up = self.up2(x), self.up(x)
     return self.down(self.act(self.gate(x)) * up)
@@ -191,6 +178,7 @@ def transposed_factors(self, x):
     [
         (changes_input, 1),
         (changes_weight, 2),
+        (changes_weight_in_a_method, 2),
         (leaves_one_unused, 3),
         (changes_outputs, 3),
         (uses_product_again, 2),
@@ -200,11 +188,57 @@ def transposed_factors(self, x):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_forwards(native_device, forward, count):
-    model = Layer(type("Custom", (MLP,), {"forward": forward}))
+    model = Layer(
+        type("Custom", (MLP,), {"forward": forward, "clamp": lambda s: s.gate.weight.data.clamp_(-0.1, 0.1)})
+    )
     model.mlp.up2 = nn.Linear(WIDTH, 24)
     models = twins(model, native_device)
     assert len(fusions(models[0])) == count
     assert_agree(*models)
+
+
+def test_hooks_on_an_unused_projections_weight_stay_silent(native_device):
+    model = Layer(type("Custom", (MLP,), {"forward": leaves_one_unused}))
+    model.mlp.up2 = nn.Linear(WIDTH, 24)
+    models = twins(model, native_device)
+    for model in models:
+        model.mlp.up2.weight.register_hook(lambda grad: grad.clamp(-1, 1))
+    assert_agree(*models)
+
+
+def test_a_half_that_is_kept_gets_its_gradient(native_device):
+    def forward(self, x):
+        gate, up = torch.cat((self.gate(x), self.up(x)), -1).chunk(2, dim=-1)
+        product = self.act(gate) * up
+        gate.retain_grad()
+        self.kept = [gate]
+        return self.down(product)
+
+    models = twins(type("Custom", (MLP,), {"forward": forward})(), native_device)
+    assert_agree(*models)
+    torch.testing.assert_close(*(model.kept[0].grad for model in models))
+
+
+def test_a_layer_that_repeats_under_autocast_keeps_one_more_copy_of_its_weights_at_most(native_device):
+    model, _ = twins(Layer(), native_device)
+    with torch.autocast(native_device.type, torch.bfloat16):
+        output = model(model(model(sample(model))))
+    assert sum("Projection" in type(node).__name__ for node in nodes(output)) == 2
+    output.sum().backward()
+    with torch.autocast(native_device.type, torch.bfloat16):
+        assert fusions(model) == FUSED
+
+
+def test_compiled_autograd(native_device):
+    def gradients(model):
+        torch.manual_seed(2)
+        torch.compiler.reset()
+        loss = model(sample(model)).square().sum()
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: loss.backward(), backend="aot_eager")()
+        return [parameter.grad for parameter in model.parameters()]
+
+    torch.testing.assert_close(*map(gradients, twins(Layer(), native_device)), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["backward outside", "backward inside"])
@@ -215,7 +249,7 @@ def test_autocast(native_device, inside):
 
     models = twins(Layer(), native_device)
     with torch.autocast(native_device.type, torch.bfloat16):
-        assert fusions(models[0]) == FUSED and len(saved_activations(models[0])) == 2 + 3  # Cast weights.
+        assert fusions(models[0]) == FUSED and len(saved_activations(models[0])) == 3 + 3  # Cast weights.
     for ours, eager in zip(*(gradients(model).values() for model in models), strict=True):
         assert ours.dtype == eager.dtype and (ours - eager).norm() < 0.01 * eager.norm()
 

@@ -54,6 +54,13 @@ def test_options(head):
     check(args, {"temperature": 0.5}, name="linear_log_probs")
 
 
+def test_half_a_tile_of_classes_with_logits_far_below_zero(head):
+    x, weight, target = head(ragged=False)
+    x[:, 0], weight[:, 0] = 16.0, -32.0
+    classes = weight.shape[0] * 9 // 10
+    check([x, weight[:classes], target % classes])
+
+
 def test_rows_of_wider_matrices(head):
     x, weight, target = head()
     check(

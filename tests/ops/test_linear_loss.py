@@ -55,6 +55,15 @@ def test_only_needed_products_over_kept_tokens(native_device, multiplied, option
     assert sum(multiplied) == products * 9 * 8 * 20
 
 
+@given(st.lists(st.booleans(), min_size=1, max_size=14), st.integers(1, 5), st.sampled_from([4, 20]))
+def test_any_tokens_ignored_in_chunks_of_any_size(native_device, ignored, chunk, classes):
+    x, weight, target = head(native_device, len(ignored), classes=classes)
+    target = target.abs().remainder(classes).masked_fill(torch.tensor(ignored, device=native_device), -100)
+    options = {"reduction": "sum", "workspace_bytes": chunk * 160}
+    both = (accuracy.run(f.linear_cross_entropy, [x, weight, target], options)[0] for f in (ops, reference))
+    torch.testing.assert_close(*both)
+
+
 def test_backward_does_not_look_for_ignored_tokens_again(native_device, monkeypatch):
     searches, nonzero = [], torch.Tensor.nonzero
     monkeypatch.setattr(torch.Tensor, "nonzero", lambda mask: searches.append(1) or nonzero(mask))

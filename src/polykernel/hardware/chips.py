@@ -36,6 +36,8 @@ class Chip:
     """On chip, a tile's last dimension is padded to a multiple of this many bytes."""
     warp_width: int = 1
     max_warps: int = 1
+    scarce_registers: bool = False
+    """Whether its compiler spills where others just fit."""
     tile_bytes: int = 4 * KIB
     """How much of each tensor a program should move at once to keep the memory bus busy."""
     scan_elements: int = MOST_TILES

@@ -21,6 +21,7 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         on_chip_source="a core's registers",
         warp_width=32,
         max_warps=32,
+        scarce_registers=capability >= 100,
         shared_bytes=shared_bytes,
         prefetch_bytes=shared_bytes * 3 // 4,  # Reductions need some of it too.
         product=HOPPER_PRODUCT if capability == 90 else None,

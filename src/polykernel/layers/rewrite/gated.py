@@ -7,6 +7,7 @@ A linear layer that is the product's only use shares its autograd node, so that 
 """
 
 import ast
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,7 +57,7 @@ class GatedProduct(Site):
                 for product, gate, up in _products(statement):
                     if _is_unary_call(gate) and isinstance(gate, ast.Call) and not _may_overwrite(gate, [up]):
                         site = cls(product, gate, gate is product.left, deferred=False, tree=function)
-                        yield site._with_halves(block[index - 1], up) if index else site
+                        yield site._with_halves(block[index - 1], statement, up) if index else site
                     elif block is function.body and (call := _deferrable_call(function, index, gate, up)):
                         yield cls(product, call, gate is product.left, deferred=True, tree=function)
 
@@ -68,13 +69,28 @@ class GatedProduct(Site):
     def nodes(self) -> list[ast.expr]:
         return [self.node, self.consumer] if self.consumer else [self.node]
 
-    def _with_halves(self, previous: ast.stmt, up: ast.expr) -> "GatedProduct":
+    def _with_halves(self, previous: ast.stmt, statement: ast.stmt, up: ast.expr) -> "GatedProduct":
         match previous:
             case ast.Assign(targets=[ast.Tuple(elts=[ast.Name(id=first), ast.Name(id=second)])], value=split):
                 factors = (dotted_name(self.call.args[0]), dotted_name(up))
-                if first != second and set(factors) == {(first,), (second,)}:
+                if (
+                    first != second
+                    and set(factors) == {(first,), (second,)}
+                    and not self._shows(statement, first, second)
+                ):
                     self.packed, self.gate_is_first_half = _split_tensor(split), factors[0] == (first,)
         return self
+
+    def _shows(self, statement: ast.stmt, *halves: str) -> bool:
+        """Whether other code may see a half, through which the packed operator's gradient would not pass."""
+        names = [node for node in ast.walk(self.tree or statement) if isinstance(node, ast.Name)]
+        own = set(ast.walk(self.node))
+        for half in halves:
+            last_line = (statement.end_lineno or 0) if assigned_name(statement) == half else math.inf
+            reads = (name for name in names if name.id == half and isinstance(name.ctx, ast.Load))
+            if any(statement.lineno <= read.lineno <= last_line and read not in own for read in reads):
+                return True
+        return False
 
     @classmethod
     def suspect(cls, scope: Scope, reason: str) -> Iterator[Finding]:

@@ -8,8 +8,6 @@ Where the sum comes from another forward, backward's kernel still adds the two g
 
 residual = h                residual = h
 h = self.norm(h)            h = (pair := norm_at_fork(h, self.norm), residual := pair[1])[0][0]
-
-Either way, linear layers that take the norm's output during this forward make it again instead of saving it.
 """
 
 import ast
@@ -23,8 +21,8 @@ from torch.compiler import is_compiling
 
 from ... import ops
 from ...ops._context import intercepted
-from ...ops.norm.residual import remake_rms_norm, rms_norm_and_input
-from ...ops.projection import Recipe, has_kernel, offer_recipe
+from ...ops.norm.residual import rms_norm_and_input
+from ...ops.projection import has_gradient_hooks, has_kernel
 from ...runtime import KERNEL_DTYPES
 from ...runtime.program import is_plain
 from ..built_in import SMALL_INPUT, fusable_formula, is_dense, is_row_major, norm_arguments
@@ -36,49 +34,38 @@ from .syntax import assigned_name, blocks, dotted_name, first_call, mentions
 _NOTE = "fused with the residual add before it"
 
 
-def add_and_norm(left: Any, right: Any, module: Any) -> tuple[Tensor | None, Any, Recipe | None]:
-    """The norm of the sum, or None if the module has to be called for it; the sum; and the norm's recipe."""
+def add_and_norm(left: Any, right: Any, module: Any) -> tuple[Tensor | None, Any]:
+    """The norm of the sum, or None if the module has to be called for it; and the sum."""
     norm = fusable_formula(module, "rms_norm")
     if norm is not None and is_dense(left) and is_dense(right) and left.shape == right.shape:
         if not (is_row_major(left) and is_row_major(right)):
-            return None, left + right, None
+            return None, left + right
         dtype, other = left.dtype, right.dtype
         if other != dtype and dtype in KERNEL_DTYPES and other in KERNEL_DTYPES:
             dtype = other = torch.float32  # What any two of them promote to.
         found = norm_arguments(module, norm, left, dtype) if other == dtype else None
         if found is not None:
-            weight, eps, casting = found
-            normed, total = ops.add_rms_norm(right, left, weight, eps, offset=norm.offset, casting=casting)
-            if is_compiling() or not normed.requires_grad or type(normed) is not Tensor:
-                return normed, total, None
-            return (
-                normed,
-                total,
-                offer_recipe(normed, remake_rms_norm, (total, weight), (eps, norm.offset, casting)),
-            )
-    return None, left + right, None
+            return ops.add_rms_norm(right, left, found[0], found[1], offset=norm.offset, casting=found[2])
+    return None, left + right
 
 
-def norm_at_fork(x: Any, module: Any) -> tuple[Any, Any, Recipe | None]:
-    """`module(x)`, what to use in place of `x` from here on, and the norm's recipe."""
+def norm_at_fork(x: Any, module: Any) -> Any:
+    """`module(x)`, and what to use in place of `x` from here on."""
     if (
-        type(x) is Tensor
-        and x.requires_grad
-        and not is_compiling()
-        and is_grad_enabled()
-        and not intercepted()
+        is_compiling()
+        or type(x) is not Tensor
+        or not (x.requires_grad and is_grad_enabled())
+        or intercepted()
     ):
-        norm = fusable_formula(module, "rms_norm")
-        fits = norm is not None and is_dense(x) and x.is_contiguous() and has_kernel(x)
-        # A single call of torch's is the cheapest for a small input.
-        if fits and not (norm.single_call and x.numel() < SMALL_INPUT and not x.is_cpu):
-            found = norm_arguments(module, norm, x, x.dtype)
-            if found is not None and is_plain(found[0]):
-                weight, eps, casting = found
-                options = eps, norm.offset, casting
-                normed, passed = rms_norm_and_input(x, weight, *options)
-                return normed, passed, offer_recipe(normed, remake_rms_norm, (x, weight), options)
-    return module(x), x, None
+        return module(x), x
+    norm = fusable_formula(module, "rms_norm")
+    fits = norm is not None and is_dense(x) and x.is_contiguous() and has_kernel(x)
+    # A single call of torch's is the cheapest for a small input.
+    if fits and not (norm.single_call and x.numel() < SMALL_INPUT and not x.is_cpu):
+        found = norm_arguments(module, norm, x, x.dtype)
+        if found is not None and is_plain(found[0]) and not has_gradient_hooks(found[:1]):
+            return rms_norm_and_input(x, found[0], found[1], norm.offset, found[2])
+    return module(x), x
 
 
 @dataclass
@@ -135,10 +122,10 @@ class ResidualAdd(Site):
         return Finding(None, Edit(number, None), child=child, note=_NOTE)
 
     def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
-        pair, recipe, node = patch.variable(), patch.variable(), self.node
+        pair, node = patch.variable(), self.node
         patch.replace(
             node,
-            f"({pair} := {patch.helper(add_and_norm)}(LEFT, RIGHT, NORM), {recipe} := {pair}[2])[0][1]",
+            f"({pair} := {patch.helper(add_and_norm)}(LEFT, RIGHT, NORM))[1]",
             LEFT=lambda: node.left,
             RIGHT=lambda: node.right,
             NORM=lambda: self.call.func,
@@ -183,6 +170,5 @@ class ResidualFork(Site):
     def rewrite(self, patch: Patch, edit: Edit, receiver: str) -> None:
         pair, call = patch.variable(), self.node
         steps = f"{pair} := {patch.helper(norm_at_fork)}(INPUT, NORM), {self.residual} := {pair}[1]"
-        template = f"({steps}, {patch.variable()} := {pair}[2])[0][0]"
-        patch.replace(call, template, INPUT=lambda: call.args[0], NORM=lambda: call.func)
+        patch.replace(call, f"({steps})[0][0]", INPUT=lambda: call.args[0], NORM=lambda: call.func)
         patch.delete_after(self.statement, pair)

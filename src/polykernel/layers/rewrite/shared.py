@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...ops.projection import may_fuse, project_shared
 from ..built_in import is_dense
@@ -40,13 +40,15 @@ def project(x: Any, *layers: Any) -> _Outputs | None:
         return None
     if not is_dense(x) or x.dim() < 2 or (parameters := linear_parameters(layers, x)) is None:
         return None
-    return _Outputs(x, layers, project_shared(x, parameters))
+    outputs = project_shared(x, parameters)
+    return None if outputs is None else _Outputs(x, layers, outputs)
 
 
 @dataclass
 class SharedInput(Site):
     node: ast.Call
     calls: list[ast.Call]  # In the order in which they are sure to be made.
+    statements: list[ast.stmt]  # From the first call to the last.
 
     @property
     def nodes(self) -> list[ast.expr]:
@@ -60,7 +62,7 @@ class SharedInput(Site):
                 names = [dotted_name(node) for statement in statements for node in ast.walk(statement)]
                 calls = [call for call in calls if names.count(dotted_name(call.func)) == 1]
                 if len(calls) > 1 and is_private_to(function, name):
-                    yield cls(calls[0], calls)
+                    yield cls(calls[0], calls, statements)
 
     @classmethod
     def suspect(cls, scope: Scope, reason: str) -> Iterator[Finding]:
@@ -71,7 +73,7 @@ class SharedInput(Site):
         linear = tuple(
             i for i, name in enumerate(names) if scope.attribute(name) and is_linear(scope.resolve(name))
         )
-        if len(linear) < 2:
+        if len(linear) < 2 or any(_may_change_layers(statement, scope) for statement in self.statements):
             return None
         return Finding(None, Edit(number, linear), note=_NOTE, beside=("gated_mlp", "rope"))
 
@@ -86,6 +88,18 @@ class SharedInput(Site):
                 LAYER=partial(getattr, call, "func"),
                 INPUT=partial(call.args.__getitem__, 0),
             )
+
+
+def _may_change_layers(statement: ast.stmt, scope: Scope) -> bool:
+    """Whether it calls a method of the module, or hands the module to other code."""
+    receiver = (scope.function.__code__.co_varnames[0],)
+    for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
+        name = dotted_name(call.func)
+        if name[:1] == receiver and not isinstance(scope.resolve(name[:2]), nn.Module):
+            return True
+        if any(dotted_name(arg) == receiver for arg in (*call.args, *(k.value for k in call.keywords))):
+            return True
+    return False
 
 
 def _groups(block: list[ast.stmt]) -> Iterator[tuple[str, list[ast.stmt], list[ast.Call]]]:

@@ -59,6 +59,7 @@ def time_decoding(
 ) -> Decoding:
     """`failures` are those of the rivals that could not be set up."""
     decoders: dict[str, Decoder] = {}
+    scouts: dict[str, Decoder] = {}
 
     def rehearse(contender: Contender) -> None:
         decoder = Decoder(contender, prompt)
@@ -77,16 +78,15 @@ def time_decoding(
             with contest.attempt(name), contender.active():
                 rehearse(contender)
                 peaks[name] = peak_bytes(partial(rehearse, contender), prompt.device)
-                decoders[name] = Decoder(contender, prompt)
-        scout, announce = (
-            Decoder(contenders[EAGER], prompt),
-            now_and_then(progress, "decoding: timing step {}"),
-        )
+                decoders[name], scouts[name] = Decoder(contender, prompt), Decoder(contender, prompt)
+        announce = now_and_then(progress, "decoding: timing step {}")
 
         def begin_round(number: int) -> None:
             announce(number)
-            # cuDNN plans attention for each new length, which would cost whoever came first 50 ms.
-            scout.step()
+            # cuDNN takes 50 ms to plan attention for each new length and layout, which contenders may share.
+            for name in (name for name in scouts if name not in contest.failures):
+                with contest.attempt(name), contenders[name].active():
+                    scouts[name].step()
 
         times = contest.alternate(
             {name: partial(turn, name) for name in decoders},

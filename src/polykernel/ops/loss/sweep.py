@@ -75,22 +75,24 @@ def sweep(
         workspace=settings.workspace_bytes,
         sums_weight=needs[1],
     )
-    copies, chunks, fold = kept is not None, None, None
+    # Gathered or scaled inputs wait in the last rows of the input's gradient, which no chunk has reached yet.
+    # Gathered results then move through the logits' buffer on their way to their rows.
+    has_room, fold = needs[0] and classes >= hidden, None
+    copies = kept is not None and not has_room
+    chunks = plan(extra=copies * row_bytes)
     if bias is None and not any(settings[:3]) and (product := product_for(x, weight, formula)):
-        # The scaled inputs can wait where the input's gradient will be, if there is one.
-        needs_room = copies or (needs[1] and not needs[0])
-        chunks = plan(extra=needs_room * row_bytes + Fold.token_bytes(product, classes))
-        if Fold.pays(product, chunks.tokens, classes):
-            copies, fold = needs_room, Fold(product, weight, class_weight, formula, count, chunks, any(needs))
-    if chunks is None or fold is None:
-        chunks = plan(extra=copies * row_bytes)
+        scales = copies or (needs[1] and not needs[0])
+        folded = plan(extra=scales * row_bytes + Fold.token_bytes(product, classes))
+        if Fold.pays(product, folded.tokens, classes):
+            copies, chunks = scales, folded
+            fold = Fold(product, weight, class_weight, formula, count, chunks, any(needs))
     tokens, sums = empty_tokens(x, count, *settings[:3]), _Gradients(head, needs, kept, chunks.group)
     buffer = prefer_huge_pages(x.new_empty(chunks.tokens, chunks.stride))
     spare = x.new_empty(chunks.tokens if copies else 0, hidden)
     for start in range(0, count, chunks.tokens):
         size = min(chunks.tokens, count - start)
         part, logits = slice(start, start + size), buffer[:size, :classes]
-        room = spare[:size] if copies else sums.d_input[part]
+        room = spare[:size] if copies else sums.d_input[part if kept is None else slice(-size, None)]
         inputs = x[part] if kept is None else torch.index_select(x, 0, kept[part], out=room)
         incoming = [grad[part] if grad is not None and grad.dim() else grad for grad in upstream]
         if fold is not None:
@@ -117,7 +119,11 @@ def sweep(
             torch.mm(logits, weight, out=room)
             if fold is not None:
                 fold.finish_input(part, target[part], room)
-            if kept is not None:
+            if kept is not None and not copies:
+                results = buffer.view(-1)[: room.numel()].view_as(room).copy_(room)
+                room.zero_()
+                sums.d_input.index_copy_(0, kept[part], results)
+            elif kept is not None:
                 sums.d_input.index_copy_(0, kept[part], room)
     gradients = sums.finish()
     if fold is not None and needs[1]:

@@ -111,7 +111,7 @@ def exponential_product(
     PROGRAMS: tl.constexpr,
 ) -> None:
     """The first launch raises the pivot of a row that overflows. The `retry` does only such rows again."""
-    RAGGED: tl.constexpr = CLASSES % COLS != 0
+    RAGGED: tl.constexpr = CLASSES % (COLS // 2) != 0
     low, high, pivots = rows * 0, rows, terms + CHOSEN
     if retry != 0:
         low, high = _raised_rows(terms, rows)
@@ -132,6 +132,9 @@ def exponential_product(
         left, right = tl.split(tl.permute(tl.reshape(logits, (ROWS, 2, COLS // 2)), (0, 2, 1)))
         total, peak = _exponentiate(left, pivot, rate, out, row, col, CLASSES, RAGGED)
         more, other = _exponentiate(right, pivot, rate, out, row, col + COLS // 2, CLASSES, RAGGED)
+        if CLASSES % COLS == COLS // 2:  # Only a whole half can lie beyond, which is cheaper to mask.
+            inside = col + COLS // 2 < CLASSES
+            more, other = tl.where(inside, more, 0.0), tl.where(inside, other, -float("inf"))
         tl.store(sums + tl.cast(col_tile, tl.int64) * rows + tokens, total + more, tokens < rows)
         peak = tl.maximum(peak, other)
         tl.atomic_max(terms + tokens * TERMS + PIVOT, peak, (peak - pivot) * rate > HIGHEST_POWER, "relaxed")

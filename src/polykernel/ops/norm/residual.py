@@ -32,4 +32,3 @@ def _backward(ctx: Any, grad: Tensor | None, passed: Tensor | None) -> tuple[Ten
 
 # `(x, weight, eps, offset, casting) -> (normed, x)`, for eager calls that a kernel serves.
 rms_norm_and_input = autograd_apply("rms_norm_and_input", _forward, _backward)
-remake_rms_norm = _RMS_NORM.call  # Takes the same arguments.

@@ -40,7 +40,8 @@ def forward(plan: Plan, work: Forward) -> None:
 
 def backward(plan: Plan, work: Backward) -> None:
     chip, inputs = describe(plan.device), [work.grad, work.grad_total, work.x]
-    thread_elements = CENTRED_THREAD_ELEMENTS if work.formula.centred else BACKWARD_THREAD_ELEMENTS
+    centred_elements = CENTRED_THREAD_ELEMENTS * (3 if chip.scarce_registers else 4) // 4
+    thread_elements = centred_elements if work.formula.centred else BACKWARD_THREAD_ELEMENTS
     tile = _tile(chip, work.width, inputs, BACKWARD_LIVE_COPIES, thread_elements)
     scalars, constants = _arguments(work, tile, inputs)
     gradients = [work.d_weight, work.d_bias]

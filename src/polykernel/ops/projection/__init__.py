@@ -3,18 +3,17 @@
 They are for eager training calls only, where `may_fuse` allows. The products are torch's own.
 """
 
-from .conditions import has_kernel, may_fuse
+from .conditions import has_gradient_hooks, has_kernel, may_fuse
 from .gated import PACKED, SPLIT, Gating, project_gated
-from .shared import Recipe, offer_recipe, project_shared
+from .shared import project_shared
 
 __all__ = [
     "PACKED",
     "SPLIT",
     "Gating",
-    "Recipe",
+    "has_gradient_hooks",
     "has_kernel",
     "may_fuse",
-    "offer_recipe",
     "project_gated",
     "project_shared",
 ]

@@ -42,6 +42,11 @@ def has_kernel(x: Tensor) -> bool:
     return bool(_SERVED[key] and x.numel())
 
 
+def has_gradient_hooks(parameters: Sequence[Any]) -> bool:
+    """A node with several outputs reaches the parameters of an unused one too, and their hooks get None."""
+    return any(p is not None and (p._backward_hooks or p._post_accumulate_grad_hooks) for p in parameters)
+
+
 def is_ordinary_backward(tensors: Sequence[Any]) -> bool:
     """Whether nothing differentiates, batches, traces or casts this backward."""
     return runs_directly(tensors) and not (needs_reference_backward(tensors) or _is_any_autocast_enabled())

@@ -1,6 +1,7 @@
 """A gated product and the linear layer after it. The product is not saved: backward's kernel remakes it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .._library import autograd_apply
 from .._routine import Routine
 from ..activation import _GEGLU, _GELU_AND_MUL, _GELU_TANH_AND_MUL, _MUL_AND_SILU, _SILU_AND_MUL, _SWIGLU
 from .conditions import has_kernel, is_ordinary_backward
-from .linear import apply_linear, autocast_dtype, cast, rows_of
+from .linear import apply_linear, autocast_dtype, cast_once, rows_of
 
 
 class _WithProduct:
@@ -62,9 +63,9 @@ def project_gated(
     if first.dim() < 2 or not first.is_contiguous() or not has_kernel(first):
         return None
     if dtype := autocast_dtype(first):
-        if dtype != first.dtype:
+        if dtype != first.dtype or (copies := cast_once(parameters, dtype)) is None:
             return None
-        parameters = cast(parameters, dtype)
+        parameters = copies
     output: Tensor = _apply(gating, *parameters, *tensors)
     return output
 
@@ -80,11 +81,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows = rows_of(grad)
     d_product = torch.mm(rows, weight).view(*grad.shape[:-1], -1)
     args = *tensors, *[True] * len(tensors), *gating.options
+    backend, dispatcher = backends.kernel_backend(grad.device), gating.dispatcher
     if is_ordinary_backward([grad]):
-        *gradients, product = gating.backward.run(backends.kernel_backend(grad.device), d_product, *args)
+        *gradients, product = gating.backward.run(backend, d_product, *args)
     else:
-        gradients = gating.dispatcher.operator.backward_reference(d_product.to(weight.dtype), *args)
-        product = gating(*tensors)
+        run = dispatcher.backward_for(backend, [grad], tensors) or partial(dispatcher.backward.run, backend)
+        gradients, product = run(d_product.to(weight.dtype), *args), gating(*tensors)
     del d_product
     d_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
     return None, torch.mm(rows.t(), rows_of(product)), d_bias, *gradients

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import linear
+
+MOST_COPIES = 2**14
+_copies: dict[int, StorageWeakRef] = {}  # By the parameter's id.
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -14,8 +18,17 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return None
 
 
-def cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Tensor | None]:
-    return [tensor if tensor is None else tensor.to(dtype) for tensor in tensors]
+def cast_once(parameters: Sequence[Tensor | None], dtype: torch.dtype) -> list[Tensor | None] | None:
+    """None if autograd still holds an earlier copy. One in autocast's cache then serves all further calls."""
+    if any(id(p) in _copies and not _copies[id(p)].expired() for p in parameters):
+        return None
+    if len(_copies) > MOST_COPIES:
+        _copies.clear()
+    copies = [p if p is None else p.to(dtype) for p in parameters]
+    for parameter, copy in zip(parameters, copies, strict=True):
+        if copy is not None and copy is not parameter:
+            _copies[id(parameter)] = StorageWeakRef(copy.untyped_storage())
+    return copies
 
 
 def apply_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
