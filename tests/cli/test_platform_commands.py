@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import polykernel
 from polykernel import ops
 from polykernel.ops.catalogue import CATALOGUE
 
@@ -132,3 +133,16 @@ def test_verify_reports_each_failure(command, monkeypatch, function, words):
     monkeypatch.setitem(CATALOGUE, "silu", replace(CATALOGUE["silu"], function=function))
     outcome = command("verify", "--device", "cpu", "--operator", "silu", "gelu", "--dtype", "fp32")
     assert outcome.status == 1 and words in outcome.out and "FAILED gelu" not in outcome.out
+
+
+def test_verify_does_not_pass_the_reference_or_trust_a_wrong_eager(command, monkeypatch):
+    arguments = "verify", "--device", "cpu", "--operator", "silu", "--dtype", "fp32"
+    with polykernel.use_backend("reference"):
+        outcome = command(*arguments)
+    assert outcome.status == 3 and "NOT CHECKED" in outcome.out
+
+    def silu(x):
+        return ops.silu(x) if x.dtype == torch.float64 else 0 * x
+
+    monkeypatch.setitem(CATALOGUE, "silu", replace(CATALOGUE["silu"], function=silu, reference=silu))
+    assert command(*arguments).status == 1

@@ -64,7 +64,7 @@ def test_more_tiles_than_programs():
         (
             (4, 2**15),
             {},
-            "no tile of .* take 262144 bytes, and the budget is 176947 of the 196608 from the argument",
+            "no tile fits .* take 262144 bytes, and the budget is 176947 of the 196608 from the argument",
         ),
         ((), {}, "shape must"),
         ((4, -1), {}, "shape must"),

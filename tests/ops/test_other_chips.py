@@ -22,6 +22,7 @@ CALLS = {
     "rope": lambda make: (make(1, 2, 3, 16), make(1, 1, 3, 16), make(1, 3, 16), make(1, 3, 16)),
     "rms_norm_rope": lambda make: (*make(2, 1, 2, 3, 16), *make(2, 16), *make(2, 1, 3, 16)),
     "cross_entropy": lambda make: (make(3, 4200), make.integers(4200, 3)),
+    "linear_cross_entropy": lambda make: (make(3, 8), make(4200, 8), make.integers(4200, 3)),
 }
 
 
@@ -46,3 +47,12 @@ def test_a_grid_of_two(make, chip, name):
 def test_more_rows_than_ascends_grid_may_have(make):
     with planned_for(target("Ascend910B4"), "cpu"):
         check("silu_and_mul", [make(70000, 2)], needs=[])
+
+
+def test_a_head_that_does_not_fit_is_an_error(make):
+    args = *make(2, 1, 2, 1, 256), *make(2, 256), *make(2, 1, 1, 256)
+    with (
+        planned_for(target("Ascend910B4", on_chip_bytes=2**14), "cpu"),
+        pytest.raises(ValueError, match="head of 256"),
+    ):
+        check("rms_norm_rope", args)

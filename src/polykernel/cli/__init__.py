@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..hardware.vendors import VendorError
 from ..measure.errors import MeasureError
 from ..measure.system import version_of
 from . import bench, check, compare, doctor, plan, verify
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(VERBS[options.verb].run(options))
-    except MeasureError as error:
+    except (MeasureError, VendorError) as error:
         print(f"polykernel {options.verb}: error: {error}", file=sys.stderr)
         return CANNOT_RUN
     except KeyboardInterrupt:

@@ -22,6 +22,7 @@ from ..measure.turns import Progress
 
 Found = TypeVar("Found")
 PIPE_WIDTH = 160
+INCOMPLETE = 3  # The exit status when nothing failed, but something was not checked.
 
 
 @contextmanager

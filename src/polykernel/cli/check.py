@@ -6,10 +6,9 @@ from rich.console import Console
 
 from ..measure.check import FAILED, NOT_CHECKED, PASSED, Checked, Target, check
 from ._options import add_operator_options, add_output_options, add_room_option
-from ._output import emit, heading, kibibytes, new_table, working
+from ._output import INCOMPLETE, emit, heading, kibibytes, new_table, working
 
 STYLES = {PASSED: "green", FAILED: "bold red", NOT_CHECKED: "yellow"}
-INCOMPLETE = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from ..measure.devices import DTYPES
 from ..measure.verify import Verification, verify
 from ._options import add_device_option, add_operator_options, add_output_options
-from ._output import emit, heading, kibibytes, new_table, working
+from ._output import INCOMPLETE, emit, heading, kibibytes, new_table, working
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> int:
     with working() as progress:
         found = verify(options.operators, options.dtype, options.device, options.target, progress)
     emit(found, options, _show)
-    return 0 if found.passed else 1
+    failed = any(verdict.failures for verdict in found.verdicts)
+    return 0 if found.passed else 1 if failed else INCOMPLETE
 
 
 def _show(console: Console, found: Verification) -> None:
@@ -60,7 +61,7 @@ def _show(console: Console, found: Verification) -> None:
     console.print()
     for reason in dict.fromkeys(verdict.reason for verdict in found.verdicts if verdict.reason):
         console.print(
-            f"No kernel ran where the backend is the reference: {reason}", style="yellow", soft_wrap=True
+            f"NOT CHECKED where the backend is the reference: {reason}", style="yellow", soft_wrap=True
         )
     for verdict in found.verdicts:
         for label, failure in verdict.failures.items():

@@ -57,6 +57,12 @@ class Chip:
             value = getattr(self, name)
             if type(value) is not int or value < 1:
                 raise ValueError(f"{name} of {self.name} must be a whole number above zero; got {value!r}")
+        if self.tile_bytes & (self.tile_bytes - 1) or self.tile_bytes < 16:
+            raise ValueError(
+                f"tile_bytes of {self.name} must be a power of two from 16; got {self.tile_bytes}"
+            )
+        if self.programs_per_core is not None and self.programs_per_core < 1:
+            raise ValueError(f"programs_per_core of {self.name} must be above zero, or None")
         check_margin(self.margin)
 
     @property

@@ -26,6 +26,8 @@ class Tiling:
 
     def tiles_of(self, program: int) -> Iterator[tuple[slice, ...]]:
         """The parts of the shape that one program takes. Tiles are numbered in row-major order."""
+        if not 0 <= program < self.grid:
+            raise ValueError(f"program must be below the grid's {self.grid}, and not negative; got {program}")
         counts = self.counts
         for tile in range(program, prod(counts), self.grid):
             places = (tile // prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts))
@@ -65,7 +67,7 @@ def plan_tiles(
 
     if taken() > budget:
         raise ValueError(
-            f"no tile of {shape} fits {chip.name}: {live_copies} live copies of the smallest, "
+            f"no tile fits {chip.name}: {live_copies} live copies of the smallest, "
             f"{tuple(block)}, take {taken()} bytes, and the budget is {budget} of the "
             f"{chip.on_chip_bytes} from {chip.on_chip_source}"
         )

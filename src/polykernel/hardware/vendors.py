@@ -15,6 +15,10 @@ from .chips import INTERPRETER, Chip
 ENTRY_POINTS = "polykernel.vendors"
 
 
+class VendorError(RuntimeError):
+    """An installed package's entry point gives no vendor."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Vendor:
     """A maker of devices. A package adds one by naming it in the entry-point group `polykernel.vendors`."""
@@ -65,8 +69,9 @@ def vendor_of(device: torch.device) -> Vendor | None:
 
 
 @cache
-def describe(device: torch.device) -> Chip:
+def describe(device: torch.device | str) -> Chip:
     """The chip that Triton kernels are planned for when their tensors are on `device`."""
+    device = torch.device(device)
     vendor = vendor_of(device)
     if vendor is None or vendor.describe is None:
         raise ValueError(f"there is no description of {device.type} devices")
@@ -119,9 +124,7 @@ def _load(point: metadata.EntryPoint) -> Vendor:
     try:
         vendor = point.load()
     except Exception as error:
-        raise RuntimeError(
-            f"{where} cannot be loaded ({error!r}); repair or uninstall its package"
-        ) from error
+        raise VendorError(f"{where} cannot be loaded ({error!r}); repair or uninstall its package") from error
     if not isinstance(vendor, Vendor):
-        raise TypeError(f"{where} must be a polykernel.hardware.Vendor; got {type(vendor).__name__}")
+        raise VendorError(f"{where} must be a polykernel.hardware.Vendor; got {type(vendor).__name__}")
     return vendor

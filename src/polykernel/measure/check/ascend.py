@@ -26,7 +26,9 @@ class Ascend(Toolchain):
 
     def missing(self, stage: str) -> str | None:
         if not has_backend("ascend"):
-            return "it needs Ascend's Triton: make check-vendors"
+            return "it needs Ascend's Triton, triton-ascend, as in make check-vendors"
+        if stage == MEMORY_PLAN and self.chip.name == "Ascend950":
+            return f"{COMPILER} knows only single models of this family"
         if stage == MEMORY_PLAN and not shutil.which(COMPILER):
             return f"it needs {COMPILER} on the PATH, which comes with Huawei's CANN"
         return None

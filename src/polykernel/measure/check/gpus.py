@@ -28,6 +28,8 @@ class _Stock(Toolchain):
             usage.faults[RESOURCES] = f"spills {usage.spilled_bytes} bytes"
         elif (usage.shared_bytes or 0) > self.chip.shared_bytes:
             usage.faults[RESOURCES] = f"overflows the {self.chip.shared_bytes} bytes of shared memory"
+        elif max(usage.load_bits, default=0) < WIDEST_LOAD:
+            usage.faults[RESOURCES] = f"has no load of {WIDEST_LOAD} bits, though its input is aligned"
         return usage
 
 
@@ -68,7 +70,9 @@ class Intel(Toolchain):
     stages = (COMPILE,)
 
     def missing(self, stage: str) -> str | None:
-        return None if has_backend("intel") else "it needs Intel's Triton: make check-vendors"
+        return (
+            None if has_backend("intel") else "it needs Intel's Triton, triton-xpu, as in make check-vendors"
+        )
 
     def examine(self, launch: Launch) -> Usage:
         from triton.backends import backends

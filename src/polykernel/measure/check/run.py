@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...hardware import Chip
+from ...hardware.vendors import BUILT_IN
 from ...runtime.backends import interpreting
 from ..errors import MeasureError, one_line, require
 from ..rehearsal import find_target, rehearse
@@ -36,9 +37,7 @@ def check(
 def _check(chip: Chip, operators: Sequence[str], dtypes: Sequence[str], progress: Progress) -> Target:
     rehearsed, toolchain = rehearse(chip, operators, dtypes), _toolchain(chip)
     if toolchain is None:
-        return Target(
-            chip.name, [Stage("compile", NOT_CHECKED, f"no compiler is known for {chip.vendor}")], []
-        )
+        return Target(chip.name, [Stage("compile", NOT_CHECKED, f"no compiler is known for {chip.name}")], [])
     missing = {stage: toolchain.missing(stage) for stage in toolchain.stages}
     kernels: list[Kernel] = []
     usages: dict[object, Usage] = {}
@@ -66,7 +65,8 @@ def _toolchain(chip: Chip) -> "Toolchain | None":
     from .gpus import Amd, Intel, Nvidia
 
     kinds: dict[str, type[Toolchain]] = {"nvidia": Nvidia, "amd": Amd, "intel": Intel, "ascend": Ascend}
-    return kinds[chip.vendor](chip) if chip.vendor in kinds else None
+    is_built_in = any(chip.name in vendor.targets for vendor in BUILT_IN)
+    return kinds[chip.vendor](chip) if is_built_in and chip.vendor in kinds else None
 
 
 def _examine(toolchain: "Toolchain", launch: "Launch") -> Usage:

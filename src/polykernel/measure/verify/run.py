@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,9 @@ from .accuracy import error_and_limit, run
 from .interpreter import fix_bfloat16
 
 FORMAT = 1
+# Of the largest value. It holds where the device's own eager results are wrong too.
+GROSS_ERROR = 0.1
+INTERPRETED_GRID = 2  # The samples are small. With so few programs, they still make each one loop.
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Verdict:
 class Verification:
     format: int
     passed: bool
+    """Only if kernels ran, for every operator, and were right."""
     system: System
     vendor: str | None
     chip: Chip | None
@@ -61,13 +65,13 @@ def verify(
     work = [(name, dtype) for name in names for dtype in dict.fromkeys(dtypes)]
     announce = now_and_then(progress, f"verifying {{}} of {len(work)}")
     with ExitStack() as stack:
-        if target:
+        if target is not None:
             stack.enter_context(_interpreting(find_target(target)))
         for name, dtype in work:
             announce(len(verdicts) + 1)
             verdicts.append(_verdict(CATALOGUE[name], dtype, where))
         chip, vendor = _chip(where), vendor_of(where)
-    passed = not any(verdict.failures for verdict in verdicts)
+    passed = not any(verdict.failures or verdict.backend == "reference" for verdict in verdicts)
     return Verification(
         FORMAT, passed, describe_system(where), vendor.name if vendor else None, chip, bool(target), verdicts
     )
@@ -79,7 +83,7 @@ def _interpreting(chip: Chip) -> Iterator[None]:
         raise MeasureError("--target needs TRITON_INTERPRET=1, set before Triton is imported")
     require("triton", "triton", "--target")
     fix_bfloat16()
-    with planned_for(chip, "cpu"), use_backend("triton"):
+    with planned_for(replace(chip, max_grid=INTERPRETED_GRID), "cpu"), use_backend("triton"):
         yield
 
 
@@ -123,6 +127,8 @@ def _worst_share(entry: Entry, sample: Sample) -> float:
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             raise MeasureError(f"{name} is {_described(ours)}, and eager's is {_described(theirs)}")
         error, limit = error_and_limit(ours, theirs, truth)
+        if error:
+            limit = min(limit, GROSS_ERROR * truth.abs().max().item() + torch.finfo(ours.dtype).eps)
         if not error <= limit:
             raise MeasureError(f"{name} is off by {error:.3g}; the limit is {limit:.3g}")
         worst = max(worst, error / limit if error else 0.0)

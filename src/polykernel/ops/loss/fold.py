@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...hardware import Product, describe
+from ...hardware import Product, describe, plan_product
 from ...runtime import backends
 from ...runtime.plan import VECTOR_BYTES, Buffer, Plan
 from .chunks import Chunks
@@ -32,7 +32,9 @@ def product_for(x: Tensor, weight: Tensor, formula: Formula) -> Product | None:
         return None
     from ...runtime.triton_launch import is_known_version
 
-    return describe(x.device).product if is_known_version() else None
+    chip = describe(x.device)
+    fits = chip.product is not None and plan_product(chip.product).on_chip_bytes <= chip.on_chip_bytes
+    return chip.product if fits and is_known_version() else None
 
 
 class Fold:

@@ -1,6 +1,7 @@
 """Plans for the Triton norm kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,13 +62,13 @@ def backward(plan: Plan, work: Backward) -> None:
         scalars=scalars,
         **constants,
     )
-    for partial, gradient in zip(sums, gradients, strict=True):
-        if partial and gradient:
-            sum_columns(plan, chip, partial, gradient)
+    for parts, gradient in zip(sums, gradients, strict=True):
+        if parts and gradient:
+            sum_columns(plan, chip, parts, gradient)
 
 
-def sum_columns(plan: Plan, chip: Chip, partial: Buffer, out: Buffer) -> None:
-    rows, width = partial.shape
+def sum_columns(plan: Plan, chip: Chip, parts: Buffer, out: Buffer) -> None:
+    rows, width = parts.shape
     # Tall, narrow tiles spread a model's width over all cores; a vast width needs no such help.
     cols = max(SUMMED_COLS, width // (8 * chip.cores))
     tile = plan_rows(chip, width=cols, row_stride=width, element_bytes=1, live_copies=4, thread_elements=16)
@@ -76,7 +77,7 @@ def sum_columns(plan: Plan, chip: Chip, partial: Buffer, out: Buffer) -> None:
         column_sums,
         grid=plan_grid(chip, tile.count(1, width)),
         tile=tile,
-        pointers=[partial, out],
+        pointers=[parts, out],
         scalars=[rows],
         WIDTH=width,
         ROWS=tile.rows,
@@ -87,14 +88,19 @@ def sum_columns(plan: Plan, chip: Chip, partial: Buffer, out: Buffer) -> None:
 def _tile(
     chip: Chip, width: int, inputs: Sequence[Rows | None], live_copies: int, thread_elements: int
 ) -> Tile:
-    return plan_rows(
+    element_bytes = min(rows.buffer.dtype.itemsize for rows in inputs if rows)
+    plan = partial(
+        plan_rows,
         chip,
         width=width,
         row_stride=max(width, *(rows.stride for rows in inputs if rows)),
-        element_bytes=min(rows.buffer.dtype.itemsize for rows in inputs if rows),
-        live_copies=live_copies,
-        thread_elements=thread_elements,
+        element_bytes=element_bytes,
     )
+    tile = plan(live_copies=live_copies, thread_elements=thread_elements)
+    if tile.cols < width and element_bytes > 2:
+        # A loop over parts of a row keeps sums alive beside its loads, and fp32's then spill.
+        return plan(live_copies=2 * live_copies, thread_elements=thread_elements // 2)
+    return tile
 
 
 def _arguments(

@@ -46,6 +46,9 @@ def forward(plan: Plan, work: Work) -> None:
         live_copies=LIVE_COPIES,
         thread_elements=THREAD_BYTES // element_bytes,
     )
+    if tile.cols < turn.rotary:
+        room = f"the {chip.on_chip_bytes} bytes from {chip.on_chip_source}"
+        raise ValueError(f"a head of {turn.rotary} does not fit one tile of {chip.name}, with {room}")
     tokens = turn.outer * turn.inner
     per_core = max(1, SUMMING_WARPS_PER_CORE // tile.warps) if q.d_weight else None
     grid = plan_grid(chip, tokens, per_core=per_core)
