@@ -99,7 +99,7 @@ def _tile(
     tile = plan(live_copies=live_copies, thread_elements=thread_elements)
     if tile.cols < width and element_bytes > 2:
         # A loop over parts of a row keeps sums alive beside its loads, and fp32's then spill.
-        return plan(live_copies=2 * live_copies, thread_elements=thread_elements // 2)
+        return plan(live_copies=4 * live_copies, thread_elements=thread_elements // 4)
     return tile
 
 
