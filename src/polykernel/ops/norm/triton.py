@@ -99,7 +99,9 @@ def _tile(
     tile = plan(live_copies=live_copies, thread_elements=thread_elements)
     if tile.cols < width and element_bytes > 2:
         # A loop over parts of a row keeps sums alive beside its loads, and fp32's then spill.
-        return plan(live_copies=4 * live_copies, thread_elements=thread_elements // 4)
+        # Near a threshold of occupancy the compiler spills a few bytes by choice, so `check` picked these.
+        parts = 2 if chip.scarce_registers else 4
+        return plan(live_copies=parts * live_copies, thread_elements=thread_elements // parts)
     return tile
 
 
