@@ -9,7 +9,7 @@ STAND_INS := gfx942 pvc Ascend910B4
 # The status when a stage was not checked, as Ascend's memory plan is without Huawei's CANN.
 INCOMPLETE := 3
 
-.PHONY: demo test check check-vendors lint format clean
+.PHONY: demo test check check-vendors stand-ins lint format clean
 
 demo: $(INSTALLED)
 	$(BIN)/polykernel compare $(ARGS)
@@ -17,8 +17,11 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/python -m pytest $(ARGS) --numprocesses auto --maxprocesses 8
 
-# Compiles every Triton kernel for chips that are not here, and runs it under other vendors' plans.
-check: $(STOCK_TARGETS:%=compile-%) $(STAND_INS:%=interpret-%)
+# Compiles every Triton kernel for chips that are not here.
+check: $(STOCK_TARGETS:%=compile-%)
+
+# Runs every sample in Triton's interpreter, under other vendors' plans.
+stand-ins: $(STAND_INS:%=interpret-%)
 
 compile-%: $(INSTALLED)
 	$(BIN)/polykernel check --target $*

@@ -1,6 +1,6 @@
 """The Triton kernels in the interpreter under other vendors' plans, with more tiles than programs.
 
-`make check` runs all of the catalogue's samples under those plans.
+`make stand-ins` runs all of the catalogue's samples under those plans.
 """
 
 from dataclasses import replace
