@@ -23,12 +23,12 @@ class _Stock(Toolchain):
     def missing(self, stage: str) -> str | None:
         return None if has_backend(self.backend) and hasattr(triton, "knobs") else STOCK
 
-    def judged(self, usage: Usage) -> Usage:
+    def judged(self, launch: Launch, usage: Usage) -> Usage:
         if usage.spilled_bytes:
             usage.faults[RESOURCES] = f"spills {usage.spilled_bytes} bytes"
         elif (usage.shared_bytes or 0) > self.chip.shared_bytes:
             usage.faults[RESOURCES] = f"overflows the {self.chip.shared_bytes} bytes of shared memory"
-        elif max(usage.load_bits, default=0) < WIDEST_LOAD:
+        elif max(usage.load_bits, default=0) < WIDEST_LOAD and _reads_rows(launch):
             usage.faults[RESOURCES] = f"has no load of {WIDEST_LOAD} bits, though its input is aligned"
         return usage
 
@@ -49,7 +49,7 @@ class Nvidia(_Stock):
         # Asynchronous copies move 16 bytes, or whole blocks.
         bits += [WIDEST_LOAD] * bool(re.search(r"cp\.async\.(cg|bulk)", ptx))
         registers, stack = _number(r"REG:(\d+)", dump), _number(r"STACK:(\d+)", dump)
-        return self.judged(Usage(registers, stack, compiled.metadata.shared, sorted(set(bits))))
+        return self.judged(launch, Usage(registers, stack, compiled.metadata.shared, sorted(set(bits))))
 
 
 class Amd(_Stock):
@@ -61,7 +61,7 @@ class Amd(_Stock):
         loads = re.findall(r"\b(?:global|buffer)_load_(?:dword(?:x(\d))?|(\w*short))", code)
         bits = sorted({16 if short else 32 * int(count or 1) for count, short in loads})
         registers, scratch = _number(r"\.vgpr_count:\s+(\d+)", code), _number(r"; ScratchSize: (\d+)", code)
-        return self.judged(Usage(registers, scratch, compiled.metadata.shared, bits))
+        return self.judged(launch, Usage(registers, scratch, compiled.metadata.shared, bits))
 
 
 class Intel(Toolchain):
@@ -93,6 +93,11 @@ class Intel(Toolchain):
         elif compiled.metadata.shared > self.chip.shared_bytes:
             usage.faults[COMPILE] = f"overflows the {self.chip.shared_bytes} bytes of local memory"
         return usage
+
+
+def _reads_rows(launch: Launch) -> bool:
+    """With no inputs to scale, the folded loss's `normalise` reads only a few numbers for each token."""
+    return launch.kernel.__name__ != "normalise" or launch.pointers[1] is not None
 
 
 def _number(pattern: str, text: str) -> int:
