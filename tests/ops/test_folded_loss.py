@@ -47,6 +47,22 @@ def test_chunks_with_any_inputs_frozen(head, needs, ignored):
     check(args, workspace_for_half(args), needs)
 
 
+@pytest.mark.parametrize("kept", [0, 3])
+def test_fewer_tokens_count_than_the_first_chunk_holds(head, monkeypatch, kept):
+    x, weight, target = head(ragged=False)
+    ignored = torch.randperm(len(target))[kept:]
+    target[ignored] = -100
+    options = {"reduction": "sum"}
+    expected, _ = accuracy.run(reference.linear_cross_entropy, [x, weight, target], options)
+    buffers = []
+    monkeypatch.setattr(sweep, "prefer_huge_pages", lambda buffer: buffers.append(buffer) or buffer.fill_(7))
+    x[ignored] = float("nan")
+    actual, _ = accuracy.run(ops.linear_cross_entropy, [x, weight, target], options)
+    torch.testing.assert_close(actual, expected, rtol=0.03, atol=0.03)
+    assert not actual[1][ignored].any()
+    assert (buffers[0][describe(x.device).product.rows if kept else 0 :] == 7).all()
+
+
 def test_options(head):
     args = head(ragged=False)
     weight = torch.rand(args[1].shape[0], device=args[0].device)
@@ -69,7 +85,7 @@ def test_rows_of_wider_matrices(head):
 
 
 def test_ignored_tokens_that_stay_in_the_product(head, monkeypatch):
-    monkeypatch.setattr(ops.loss, "kept_tokens", lambda *_: None)
+    monkeypatch.setattr(ops.loss, "may_wait", lambda _: False)
     args = head()
     args[0][7] *= 500
     args[2][7] = 0

@@ -55,6 +55,7 @@ class Launch:
     scalars: Sequence[int | float]
     constants: Mapping[str, object]
     options: Mapping[str, object]
+    reads_rows: bool
 
     @property
     def variant(self) -> Hashable:
@@ -85,6 +86,7 @@ def launch(
     stages: int | None = None,
     flush_subnormals: bool = False,
     asserts: bool = False,
+    reads_rows: bool = True,
     **constants: object,
 ) -> None:
     """Add one launch to `plan`. A kernel sees an absent buffer as the constant None.
@@ -92,6 +94,7 @@ def launch(
     `blocks` come before the pointers, as tensor descriptors.
     `flush_subnormals` lets exponentials and roots treat subnormal numbers as zero, which saves instructions.
     `asserts` keeps the kernel's device assertions, which Triton otherwise drops.
+    A launch that `reads_rows` must do so with the widest loads, or `check` fails it.
     """
     # A multiply and an add are fused only where a kernel says so: Triton's default differs between versions.
     options: dict[str, object] = {"num_warps": tile.warps, "enable_fp_fusion": False}
@@ -101,7 +104,7 @@ def launch(
         options |= {"debug": True, "sanitize_overflow": False}
     if _takes_flush_option(plan.device):
         options["enable_reflect_ftz"] = flush_subnormals
-    ordinary = Launch(kernel, grid, tile, blocks, pointers, scalars, constants, options)
+    ordinary = Launch(kernel, grid, tile, blocks, pointers, scalars, constants, options, reads_rows)
     if plan.device.type == "meta":
         plan.steps.append(lambda _: rehearsed.append(ordinary))
         return

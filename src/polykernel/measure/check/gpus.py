@@ -28,7 +28,7 @@ class _Stock(Toolchain):
             usage.faults[RESOURCES] = f"spills {usage.spilled_bytes} bytes"
         elif (usage.shared_bytes or 0) > self.chip.shared_bytes:
             usage.faults[RESOURCES] = f"overflows the {self.chip.shared_bytes} bytes of shared memory"
-        elif max(usage.load_bits, default=0) < WIDEST_LOAD and _reads_rows(launch):
+        elif max(usage.load_bits, default=0) < WIDEST_LOAD and launch.reads_rows:
             usage.faults[RESOURCES] = f"has no load of {WIDEST_LOAD} bits, though its input is aligned"
         return usage
 
@@ -93,11 +93,6 @@ class Intel(Toolchain):
         elif compiled.metadata.shared > self.chip.shared_bytes:
             usage.faults[COMPILE] = f"overflows the {self.chip.shared_bytes} bytes of local memory"
         return usage
-
-
-def _reads_rows(launch: Launch) -> bool:
-    """With no inputs to scale, the folded loss's `normalise` reads only a few numbers for each token."""
-    return launch.kernel.__name__ != "normalise" or launch.pointers[1] is not None
 
 
 def _number(pattern: str, text: str) -> int:

@@ -1,6 +1,6 @@
 """Cross entropy, alone and fused with the linear layer before it. Classes are the last dimension."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +10,21 @@ from .._context import needs_reference, own_operator
 from .._shards import whole
 from . import checks, reference, sharded
 from .chunks import DEFAULT_WORKSPACE_BYTES
+from .kept import kept_tokens, may_wait
 from .layout import Formula
 from .linear import LINEAR_REDUCED_LOSS, LINEAR_TOKEN_LOSSES
 from .plain import TOKEN_LOSSES
 from .reduction import LossStats, reduce_kept, total_weight, widened, with_stats
-from .sweep import kept_tokens
 
 __all__ = ["LossStats", "cross_entropy", "linear_cross_entropy", "linear_log_probs"]
+
+
+class _Outcome(NamedTuple):
+    """What is made of the tokens' losses."""
+
+    reduction: str
+    z_loss: float
+    return_stats: bool
 
 
 def cross_entropy(
@@ -58,9 +66,8 @@ def cross_entropy(
     losses, squares, predictions, _ = TOKEN_LOSSES(
         logits, target.reshape(-1), weight, *formula, z_loss != 0, bool(return_stats), bool(overwrite_input)
     )
-    return _reduce(
-        losses, squares, predictions, target, weight, ignore_index, reduction, z_loss, return_stats
-    )
+    outcome = _Outcome(reduction, z_loss, return_stats)
+    return _reduce(losses, squares, predictions, target, weight, ignore_index, outcome)
 
 
 def linear_cross_entropy(
@@ -102,7 +109,7 @@ def linear_cross_entropy(
         return own(*head[:2], target, head[2], weight, *rest)
     formula = Formula(ignore_index, float(label_smoothing), float(logit_scale), float(softcap or 0))
     loss_of = _sharded_loss if sharded.splits_classes(*head[1:]) else _linear_loss
-    return loss_of(head, target.long(), weight, formula, workspace, reduction, z_loss, return_stats)
+    return loss_of(head, target.long(), weight, formula, workspace, _Outcome(reduction, z_loss, return_stats))
 
 
 def _sharded_loss(
@@ -111,16 +118,14 @@ def _sharded_loss(
     weight: Tensor | None,
     formula: Formula,
     workspace: int,
-    reduction: str,
-    z_loss: float,
-    return_stats: bool,
+    outcome: _Outcome,
 ) -> Any:
-    target, weight, options = whole(target), whole(weight), (reduction, z_loss, return_stats)
-    if formula.smoothing or return_stats or not sharded.has_kernels(*head):
-        result = _linear_loss([whole(t) for t in head], target, weight, formula, workspace, *options)
+    target, weight = whole(target), whole(weight)
+    if formula.smoothing or outcome.return_stats or not sharded.has_kernels(*head):
+        result = _linear_loss([whole(t) for t in head], target, weight, formula, workspace, outcome)
     else:
         losses, squares = sharded.token_losses(head, target, weight, formula, workspace)
-        result = _reduce(losses, squares, target[:0], target, weight, formula.ignore_index, *options)
+        result = _reduce(losses, squares, target[:0], target, weight, formula.ignore_index, outcome)
     return sharded.replicated(result, head[1].device_mesh)
 
 
@@ -130,25 +135,19 @@ def _linear_loss(
     weight: Tensor | None,
     formula: Formula,
     workspace: int,
-    reduction: str,
-    z_loss: float,
-    return_stats: bool,
+    outcome: _Outcome,
 ) -> Any:
-    ignore_index = formula.ignore_index
+    (reduction, z_loss, return_stats), ignore_index = outcome, formula.ignore_index
     if needs_reference(*head, target, weight):
         logits = torch.nn.functional.linear(*head)
-        return reference.loss_of(logits, target, weight, formula, reduction, z_loss, return_stats)
+        return reference.loss_of(logits, target, weight, formula, *outcome)
     weight = None if weight is None else weight.detach().float()
     settings = z_loss != 0, False, bool(return_stats), workspace
     needs = [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in head]
     # fp16 gradients must wait for the loss scale, or the small ones would be flushed to zero before it.
     if reduction == "none" or not any(needs) or head[0].dtype == torch.float16:
-        losses, squares, _, predictions = LINEAR_TOKEN_LOSSES(
-            *_flat(head, target, weight, ignore_index), *formula, *settings
-        )
-        return _reduce(
-            losses, squares, predictions, target, weight, ignore_index, reduction, z_loss, return_stats
-        )
+        losses, squares, _, predictions = _token_losses(head, target, weight, formula, settings)
+        return _reduce(losses, squares, predictions, target, weight, ignore_index, outcome)
     kept = target != ignore_index
     if reduction == "mean":
         loss_factor = total_weight(target, kept, weight).reciprocal().float()
@@ -156,8 +155,7 @@ def _linear_loss(
     else:
         loss_factor = target.new_ones((), dtype=torch.float32)
         square_factor = z_loss * loss_factor if z_loss else None
-    # Last, because the device is idle from this wait until the first product.
-    args = *_flat(head, target, weight, ignore_index), *formula, *settings
+    args = *_flat(head, target, weight), None, *formula, *settings, may_wait(target)
     loss, squares, predictions, *_ = LINEAR_REDUCED_LOSS(*args, loss_factor, square_factor, *needs)
     if not return_stats:
         return loss
@@ -209,9 +207,7 @@ def _log_probs(
     if needs_reference(*head, target):
         return reference.log_probs_of(torch.nn.functional.linear(*head), target, formula, return_entropy)
     settings = False, bool(return_entropy), False, workspace
-    losses, _, entropies, _ = LINEAR_TOKEN_LOSSES(
-        *_flat(head, target, None, formula.ignore_index), *formula, *settings
-    )
+    losses, _, entropies, _ = _token_losses(head, target, None, formula, settings)
     log_probs = 0.0 - losses.reshape(target.shape)
     return (log_probs, entropies.reshape(target.shape)) if return_entropy else log_probs
 
@@ -244,10 +240,16 @@ def _workspace(workspace_bytes: int | None, input: Tensor) -> int:
     return int(workspace_bytes or DEFAULT_WORKSPACE_BYTES["cpu" if input.is_cpu else "accelerator"])
 
 
-def _flat(head: list[Any], target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Any, ...]:
-    """The tensors that the linear operators take."""
-    input, target = head[0].reshape(-1, head[0].shape[-1]), target.reshape(-1)
-    return input, head[1], head[2], target, weight, kept_tokens(target, ignore_index)
+def _flat(head: list[Any], target: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
+    return head[0].reshape(-1, head[0].shape[-1]), head[1], head[2], target.reshape(-1), weight
+
+
+def _token_losses(
+    head: list[Any], target: Tensor, weight: Tensor | None, formula: Formula, settings: tuple[Any, ...]
+) -> Any:
+    """Backward sweeps again, so the kept tokens are found here, once for both."""
+    kept = kept_tokens(target.reshape(-1), formula.ignore_index)
+    return LINEAR_TOKEN_LOSSES(*_flat(head, target, weight), kept, *formula, *settings, False)
 
 
 def _reduce(
@@ -257,11 +259,9 @@ def _reduce(
     target: Tensor,
     weight: Tensor | None,
     ignore_index: int,
-    reduction: str,
-    z_loss: float,
-    return_stats: bool,
+    outcome: _Outcome,
 ) -> Tensor | LossStats:
-    kept = target != ignore_index
+    (reduction, z_loss, return_stats), kept = outcome, target != ignore_index
     divisor = total_weight(target, kept, weight) if reduction == "mean" else None
     loss = reduce_kept(losses if reduction == "none" else widened(losses), kept, reduction, divisor)
     z_term = z_loss * reduce_kept(widened(squares), kept, reduction) if z_loss else None

@@ -20,6 +20,8 @@ class Chunks:
     """Between rows of logits."""
     group: int | None
     """After this many chunks the weight's gradient moves into an fp32 sum. None if it never does."""
+    bounded: bool
+    """False if accuracy takes more than the workspace."""
 
 
 def plan_chunks(
@@ -34,13 +36,13 @@ def plan_chunks(
     size = _even_share(tokens, max(1, workspace // token_bytes))
     roundings = LARGE_HEAD_ROUNDINGS if classes * hidden > LARGE_HEAD_ELEMENTS else SAFE_ROUNDINGS
     if not sums_weight or itemsize >= 4 or tokens <= roundings * size:
-        return Chunks(size, stride, None)
+        return Chunks(size, stride, None, bounded=True)
     # Take whichever needs less: fewer and larger chunks, or an fp32 copy of the gradient.
     larger = -(-tokens // SAFE_ROUNDINGS)
     larger = _round_up(larger, PRODUCT_TILE) if larger > PRODUCT_TILE else larger
     if (larger - size) * token_bytes < 4 * classes * hidden:
-        return Chunks(larger, stride, None)
-    return Chunks(size, stride, SAFE_ROUNDINGS)
+        return Chunks(larger, stride, None, bounded=False)
+    return Chunks(size, stride, SAFE_ROUNDINGS, bounded=False)
 
 
 def _even_share(tokens: int, most: int) -> int:

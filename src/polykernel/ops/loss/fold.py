@@ -38,7 +38,11 @@ def product_for(x: Tensor, weight: Tensor, formula: Formula) -> Product | None:
 
 
 class Fold:
-    """One sweep's state. Chunks must come in order."""
+    """One sweep's state. Chunks must come in order.
+
+    Of its `count` tokens, the product takes only the first `limit`, a number on the device. The rest must be
+    ignored ones, whose exponentials are left unwritten.
+    """
 
     def __init__(
         self,
@@ -47,11 +51,12 @@ class Fold:
         class_weight: Tensor | None,
         formula: Formula,
         count: int,
+        limit: Tensor,
         chunks: Chunks,
         differentiates: bool,
     ) -> None:
         classes = weight.shape[0]
-        self._weight, self._class_weight, self._formula = weight, class_weight, formula
+        self._weight, self._class_weight, self._formula, self._limit = weight, class_weight, formula, limit
         self._sums = weight.new_empty(-(-classes // product.cols), chunks.tokens, dtype=torch.float32)
         self._terms = weight.new_empty(count, 4, dtype=torch.float32)
         self._firsts = weight.new_full((classes,), count, dtype=torch.int32) if differentiates else None
@@ -75,7 +80,7 @@ class Fold:
         scaled: Tensor | None,
     ) -> None:
         """Fill in a chunk's `exponentials`, `losses` and `scaled` inputs, which may be `inputs` itself."""
-        state = self._class_weight, self._sums, self._terms[part], self._firsts
+        state = self._class_weight, self._sums, self._terms[part], self._firsts, self._limit
         tensors = inputs, self._weight, target, exponentials, losses, d_losses, scaled, *state
         run_planned(_plan_measure, *tensors, part.start, self._formula.ignore_index, self._formula.scale)
 

@@ -15,18 +15,19 @@ from .._context import needs_reference_backward, runs_directly
 from .._operator import pull_back_used, spread
 from .._procedure import Procedure
 from . import reference
+from .head import Head, empty_gradients
 from .layout import Formula
 from .plain import FORMULA
 from .reduction import empty_tokens, widened
 from .rows import rescale
-from .sweep import Head, Settings, empty_gradients, sweep
+from .sweep import Settings, sweep
 
 # Every operator here begins with these arguments.
 _SHARED = (
     "Tensor input, Tensor linear_weight, Tensor? bias, Tensor target, Tensor? weight, Tensor? kept, "
-    f"{FORMULA}, bool has_squares, bool has_entropies, bool predicts, int workspace_bytes"
+    f"{FORMULA}, bool has_squares, bool has_entropies, bool predicts, int workspace_bytes, bool finds_kept"
 )
-_TENSOR_COUNT, _SHARED_COUNT = 6, 14
+_TENSOR_COUNT, _SHARED_COUNT = 6, 15
 _NEEDS = "bool needs_input, bool needs_weight, bool needs_bias"
 
 

@@ -14,10 +14,11 @@ from torch.autograd.function import once_differentiable
 from .._context import needs_reference, runs_directly
 from .._shards import is_distributed
 from .chunks import ROW_ALIGNMENT_BYTES, SAFE_ROUNDINGS
+from .head import Head
+from .kept import kept_tokens
 from .layout import Formula
 from .reduction import Tokens, empty_tokens, widened
 from .rows import run_rows
-from .sweep import Head, kept_tokens
 
 _IGNORED = -1  # No place in a shard, whatever the caller's ignore_index is.
 

@@ -12,21 +12,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...hardware import Product
 from ...runtime.cpu.calls import prefer_huge_pages
-from .._context import runs_directly
-from .chunks import plan_chunks
+from .chunks import Chunks, plan_chunks
 from .fold import Fold, product_for
+from .head import Gradients, Head
+from .kept import Search, kept_tokens, may_wait
 from .layout import Formula
 from .reduction import Tokens, empty_tokens
 from .rows import run_rows
-
-
-class Head(NamedTuple):
-    """The arguments of `functional.linear`, with an input of two dimensions."""
-
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None
 
 
 class Settings(NamedTuple):
@@ -34,16 +28,16 @@ class Settings(NamedTuple):
     has_entropies: bool
     predicts: bool
     workspace_bytes: int
+    finds_kept: bool
+    """Whether the sweep itself is to look for ignored tokens."""
 
 
-def empty_gradients(head: Head, needs: Sequence[bool]) -> list[Tensor]:
-    """One for each of the head's tensors. One that is not needed has no elements."""
-    x, weight, _ = head
-    return [
-        x.new_empty(x.shape if needs[0] else 0),
-        torch.empty_like(weight) if needs[1] else x.new_empty(0),
-        x.new_empty(weight.shape[0] if needs[2] else 0),
-    ]
+class _Way(NamedTuple):
+    chunks: Chunks
+    product: Product | None
+    """If the softmax is folded."""
+    copies: bool
+    """Whether gathered or scaled inputs need a buffer of their own."""
 
 
 def sweep(
@@ -60,11 +54,22 @@ def sweep(
 
     With `kept`, from `kept_tokens`, only those tokens are multiplied.
     """
-    x, weight, bias = head
-    if kept is not None:
-        target = target[kept]
-        upstream = [grad[kept] if grad is not None and grad.dim() else grad for grad in upstream]
-    count, (classes, hidden) = target.shape[0], weight.shape
+    choose = partial(_choose_way, head, formula, settings, needs)
+    begin = partial(_Sweep, head, target, class_weight, formula, settings, upstream, needs)
+    if settings.finds_kept and may_wait(target):
+        way = choose(len(target), gathers=True)
+        # Only the folded product can read on the device how many tokens there are.
+        if way.product and way.chunks.bounded and not (way.copies and needs[0]):
+            search = Search(target, formula.ignore_index)
+            return begin(way, search.order, search).run()
+        kept = kept_tokens(target, formula.ignore_index)
+    return begin(choose(len(target if kept is None else kept), gathers=kept is not None), kept).run()
+
+
+def _choose_way(
+    head: Head, formula: Formula, settings: Settings, needs: Sequence[bool], count: int, *, gathers: bool
+) -> _Way:
+    (x, weight, bias), (classes, hidden) = head, head.weight.shape
     row_bytes = hidden * x.element_size()
     plan = partial(
         plan_chunks,
@@ -75,108 +80,132 @@ def sweep(
         workspace=settings.workspace_bytes,
         sums_weight=needs[1],
     )
-    # Gathered or scaled inputs wait in the last rows of the input's gradient, which no chunk has reached yet.
-    # Gathered results then move through the logits' buffer on their way to their rows.
-    has_room, fold = needs[0] and classes >= hidden, None
-    copies = kept is not None and not has_room
-    chunks = plan(extra=copies * row_bytes)
+    copies = gathers and not (needs[0] and classes >= hidden)
     if bias is None and not any(settings[:3]) and (product := product_for(x, weight, formula)):
         scales = copies or (needs[1] and not needs[0])
         folded = plan(extra=scales * row_bytes + Fold.token_bytes(product, classes))
         if Fold.pays(product, folded.tokens, classes):
-            copies, chunks = scales, folded
-            fold = Fold(product, weight, class_weight, formula, count, chunks, any(needs))
-    tokens, sums = empty_tokens(x, count, *settings[:3]), _Gradients(head, needs, kept, chunks.group)
-    buffer = prefer_huge_pages(x.new_empty(chunks.tokens, chunks.stride))
-    spare = x.new_empty(chunks.tokens if copies else 0, hidden)
-    for start in range(0, count, chunks.tokens):
-        size = min(chunks.tokens, count - start)
-        part, logits = slice(start, start + size), buffer[:size, :classes]
-        room = spare[:size] if copies else sums.d_input[part if kept is None else slice(-size, None)]
+            return _Way(folded, product, scales)
+    return _Way(plan(extra=copies * row_bytes), None, copies)
+
+
+class _Sweep:
+    """A `part` is a range of the kept tokens. With a `search`, all count as kept until its answer is in."""
+
+    def __init__(
+        self,
+        head: Head,
+        target: Tensor,
+        class_weight: Tensor | None,
+        formula: Formula,
+        settings: Settings,
+        upstream: Sequence[Tensor | None],
+        needs: Sequence[bool],
+        way: _Way,
+        kept: Tensor | None,
+        search: Search | None = None,
+    ) -> None:
+        (x, weight, _), (chunks, product, copies) = head, way
+        self._head, self._class_weight, self._formula = head, class_weight, formula
+        self._settings, self._needs, self._kept, self._search = settings, needs, kept, search
+        self._target = target if kept is None else target[kept]
+        self._upstream = upstream if kept is None else _of_tokens(upstream, kept)
+        count = len(self._target)
+        self._fold = None
+        if product is not None:
+            limit = target.new_full((), count) if search is None else search.count
+            self._fold = Fold(product, weight, class_weight, formula, count, limit, chunks, any(needs))
+        self._tokens, self._sums = empty_tokens(x, count, *settings[:3]), Gradients(head, needs, chunks.group)
+        if kept is not None:
+            self._sums.d_input.zero_()
+        self._buffer = prefer_huge_pages(x.new_empty(chunks.tokens, chunks.stride))
+        self._spare = x.new_empty(chunks.tokens, x.shape[1]) if copies else None
+
+    def run(self) -> tuple[Tokens, list[Tensor]]:
+        size, x = len(self._buffer), self._head.input
+        if self._search is not None:
+            self._measure(slice(0, min(size, len(x))))
+            self._keep_first(self._search.wait())
+        count, kept = len(self._target), self._kept
+        for start in range(0, count, size):
+            part = slice(start, min(start + size, count))
+            if start or self._search is None:
+                self._measure(part)
+            self._differentiate(part)
+        gradients = self._sums.finish()
+        if self._fold is not None and self._needs[1] and count:
+            self._fold.finish_weight(x, kept, self._target, gradients[1])
+        return self._tokens if kept is None else self._scattered(kept), gradients
+
+    def _keep_first(self, count: int) -> None:
+        if self._kept is None or count == len(self._kept):
+            self._kept = None
+            return
+        self._kept, self._target = self._kept[:count], self._target[:count]
+        self._tokens = Tokens(*(field[:count] for field in self._tokens))
+        if count < len(self._buffer):
+            self._sums.d_input[count : len(self._buffer)].zero_()  # Ignored tokens' inputs had waited there.
+
+    def _views(self, part: slice) -> tuple[Tensor, Tensor]:
+        """A part's logits, and the room for its gathered or scaled inputs and then for their gradient.
+
+        If it can be, that room is in rows of the input's gradient that no chunk has reached yet.
+        """
+        size = part.stop - part.start
+        logits = self._buffer[:size, : len(self._head.weight)]
+        if self._spare is not None:
+            return logits, self._spare[:size]
+        return logits, self._sums.d_input[
+            slice(-size, None) if part.start and self._kept is not None else part
+        ]
+
+    def _measure(self, part: slice) -> None:
+        (x, weight, bias), (logits, room), kept = self._head, self._views(part), self._kept
         inputs = x[part] if kept is None else torch.index_select(x, 0, kept[part], out=room)
-        incoming = [grad[part] if grad is not None and grad.dim() else grad for grad in upstream]
-        if fold is not None:
-            scaled = room if needs[1] else None
-            fold.measure(part, inputs, target[part], logits, tokens.losses[part], incoming[0], scaled)
-            inputs = room
+        target, upstream = self._target[part], _of_tokens(self._upstream, part)
+        if self._fold is not None:
+            scaled = room if self._needs[1] else None
+            self._fold.measure(part, inputs, target, logits, self._tokens.losses[part], upstream[0], scaled)
+            return
+        if bias is None:
+            torch.mm(inputs, weight.T, out=logits)
         else:
-            if bias is None:
-                torch.mm(inputs, weight.T, out=logits)
-            else:
-                torch.addmm(bias, inputs, weight.T, out=logits)
-            run_rows(
-                logits,
-                target[part],
-                class_weight,
-                formula,
-                measured=tokens if size == count else Tokens(*(field[part] for field in tokens)),
-                upstream=incoming,
-                gradient=logits if any(needs) else None,
-                padding=chunks.stride - classes,
-            )
-        sums.add(inputs, logits)
-        if needs[0]:
-            torch.mm(logits, weight, out=room)
-            if fold is not None:
-                fold.finish_input(part, target[part], room)
-            if kept is not None and not copies:
-                results = buffer.view(-1)[: room.numel()].view_as(room).copy_(room)
-                room.zero_()
-                sums.d_input.index_copy_(0, kept[part], results)
-            elif kept is not None:
-                sums.d_input.index_copy_(0, kept[part], room)
-    gradients = sums.finish()
-    if fold is not None and needs[1]:
-        fold.finish_weight(x, kept, target, gradients[1])
-    return tokens if kept is None else _scattered(tokens, kept, x.shape[0], settings), gradients
+            torch.addmm(bias, inputs, weight.T, out=logits)
+        is_whole = len(target) == len(self._target)
+        run_rows(
+            logits,
+            target,
+            self._class_weight,
+            self._formula,
+            measured=self._tokens if is_whole else Tokens(*(field[part] for field in self._tokens)),
+            upstream=upstream,
+            gradient=logits if any(self._needs) else None,
+            padding=self._buffer.shape[1] - len(weight),
+        )
+
+    def _differentiate(self, part: slice) -> None:
+        (x, weight, _), (logits, room), kept = self._head, self._views(part), self._kept
+        self._sums.add(x[part] if kept is None and self._fold is None else room, logits)
+        if not self._needs[0]:
+            return
+        results = torch.mm(logits, weight, out=room)
+        if self._fold is not None:
+            self._fold.finish_input(part, self._target[part], results)
+        if kept is None:
+            return
+        if self._spare is None:  # On the way to their own rows, they pass through the logits' buffer.
+            results = self._buffer.view(-1)[: room.numel()].view_as(room).copy_(room)
+            room.zero_()
+        self._sums.d_input.index_copy_(0, kept[part], results)
+
+    def _scattered(self, kept: Tensor) -> Tokens:
+        whole = empty_tokens(kept, len(self._head.input), *self._settings[:3])
+        for field, values, ignored in zip(whole, self._tokens, (0, 0, 0, -1), strict=True):
+            if field.numel():
+                field.fill_(ignored).index_copy_(0, kept, values)
+        return whole
 
 
-class _Gradients:
-    """The head's gradients. The parameters' are summed here, over the chunks."""
-
-    def __init__(self, head: Head, needs: Sequence[bool], kept: Tensor | None, group: int | None) -> None:
-        self._needs_weight, self._group = needs[1], group
-        self.d_input, self._d_weight, self._d_bias = map(prefer_huge_pages, empty_gradients(head, needs))
-        if needs[0] and kept is not None:
-            self.d_input.zero_()
-        self._bias_sum = torch.zeros_like(self._d_bias, dtype=torch.float32) if needs[2] else None
-        self._weight_sum = torch.zeros_like(self._d_weight, dtype=torch.float32) if group else None
-        self._pending = 0  # Chunks in `_d_weight`.
-
-    def add(self, inputs: Tensor, d_logits: Tensor) -> None:
-        if self._needs_weight:
-            self._d_weight.addmm_(d_logits.T, inputs, beta=1 if self._pending else 0)
-            self._pending += 1
-            if self._weight_sum is not None and self._pending == self._group:
-                self._weight_sum += self._d_weight
-                self._pending = 0
-        if self._bias_sum is not None:
-            self._bias_sum += d_logits.sum(0)
-
-    def finish(self) -> list[Tensor]:
-        if self._weight_sum is not None:
-            self._d_weight.copy_(self._weight_sum.add_(self._d_weight) if self._pending else self._weight_sum)
-        elif not self._pending:
-            self._d_weight.zero_()
-        if self._bias_sum is not None:
-            self._d_bias.copy_(self._bias_sum)
-        return [self.d_input, self._d_weight, self._d_bias]
-
-
-def kept_tokens(target: Tensor, ignore_index: int) -> Tensor | None:
-    """The places of the tokens that count, which waits for the device. None if all do, or in a graph."""
-    if not runs_directly([target]) or target.is_meta:
-        return None
-    capturing = getattr(torch.get_device_module(target.device), "is_current_stream_capturing", None)
-    if capturing is not None and capturing():
-        return None
-    kept = (target != ignore_index).nonzero().squeeze(1)
-    return kept if kept.shape != target.shape else None
-
-
-def _scattered(tokens: Tokens, kept: Tensor, count: int, settings: Settings) -> Tokens:
-    whole = empty_tokens(kept, count, *settings[:3])
-    for field, values, ignored in zip(whole, tokens, (0, 0, 0, -1), strict=True):
-        if field.numel():
-            field.fill_(ignored).index_copy_(0, kept, values)
-    return whole
+def _of_tokens(upstream: Sequence[Tensor | None], tokens: slice | Tensor) -> list[Tensor | None]:
+    """A gradient with no dimensions is every token's."""
+    return [grad[tokens] if grad is not None and grad.dim() else grad for grad in upstream]

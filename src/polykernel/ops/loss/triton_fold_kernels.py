@@ -100,7 +100,9 @@ def exponential_product(
     out: tl.tensor,
     sums: tl.tensor,
     terms: tl.tensor,
+    limit: tl.tensor,
     rows: tl.int32,
+    first_token: tl.int32,
     retry: tl.int32,
     scale: tl.float32,
     HIDDEN: tl.constexpr,
@@ -112,7 +114,7 @@ def exponential_product(
 ) -> None:
     """The first launch raises the pivot of a row that overflows. The `retry` does only such rows again."""
     RAGGED: tl.constexpr = CLASSES % (COLS // 2) != 0
-    low, high, pivots = rows * 0, rows, terms + CHOSEN
+    low, high, pivots = rows * 0, tl.minimum(rows, tl.load(limit).to(tl.int32) - first_token), terms + CHOSEN
     if retry != 0:
         low, high = _raised_rows(terms, rows)
         pivots = terms + PIVOT
