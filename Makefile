@@ -9,13 +9,23 @@ STAND_INS := gfx942 pvc Ascend910B4
 # The status when a stage was not checked, as Ascend's memory plan is without Huawei's CANN.
 INCOMPLETE := 3
 
-.PHONY: demo test check check-vendors stand-ins lint format clean
+.PHONY: demo test judges check check-vendors stand-ins lint format clean
 
 demo: $(INSTALLED)
 	$(BIN)/polykernel compare $(ARGS)
 
-test: lint
+test: lint judges
 	$(BIN)/python -m pytest $(ARGS) --numprocesses auto --maxprocesses 8
+
+# Two releases of Hugging Face's `kernels`. Each has a folder of its own, which only its tests' processes see.
+judges: $(VENV)/judges/0.16/installed $(VENV)/judges/newest/installed
+
+$(VENV)/judges/0.16/installed: JUDGE = kernels==0.16.2 kernels-data==0.16.2
+$(VENV)/judges/newest/installed: JUDGE = kernels==0.19.3
+$(VENV)/judges/%/installed: Makefile | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(JUDGE)
+	touch $@
 
 # Compiles every Triton kernel for chips that are not here.
 check: $(STOCK_TARGETS:%=compile-%)

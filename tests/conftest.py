@@ -17,6 +17,8 @@ if GPU is None:
 import polykernel  # noqa: E402
 from polykernel.runtime import why_unavailable  # noqa: E402
 
+pytest_plugins = ["support.fixtures"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

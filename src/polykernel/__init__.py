@@ -15,6 +15,7 @@ from .layers import (
     use_kernel_forward_from_hub,
     use_kernel_mapping,
 )
+from .repos import get_loaded_kernels, get_local_kernel
 from .runtime import use_backend
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "KernelizeFallback",
     "Mode",
     "ROCMProperties",
+    "get_loaded_kernels",
+    "get_local_kernel",
     "hardware",
     "kernelize",
     "nn",

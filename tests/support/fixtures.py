@@ -1,0 +1,54 @@
+"""Fixtures for kernel repositories: a Hub, new processes, and Hugging Face's `kernels` as the judge."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.hub import LocalHub
+from support.processes import Forker, Judge
+
+JUDGES = Path(os.environ.get("POLYKERNEL_JUDGES") or Path(sys.prefix, "judges"))
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """An empty Hub and an empty cache, for this process and those that it starts."""
+    from huggingface_hub import constants
+
+    server, home = LocalHub(), tmp_path_factory.mktemp("hub é")
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "LOCAL_KERNELS", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_PROGRESS_BARS"):
+        monkeypatch.setenv(name, "1")
+        monkeypatch.setattr(constants, name, True)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(home))
+    monkeypatch.setenv("KERNELS_CACHE", str(home / "kernels"))
+    # huggingface_hub has read the environment already.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    server.cache = home / "kernels"
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def forker():
+    started = Forker()
+    yield started
+    started.close()
+
+
+@pytest.fixture(params=["0.16", "newest"])
+def judge(request, forker, hub):
+    """Each release of `kernels` that `make judges` installs. It sees the Hub of the `hub` fixture."""
+    folder = JUDGES / request.param
+    if not (folder / "kernels").is_dir():
+        report = pytest.fail if os.environ.get("POLYKERNEL_REQUIRE_JUDGES") else pytest.skip
+        report(f"{folder} is missing: run `make judges`")
+    return Judge(request.param, folder, forker)
