@@ -2,8 +2,12 @@
 
 import base64
 import hashlib
+import io
 import json
 import uuid
+import zipfile
+
+REPO = "kernels-community/my-kernel"
 
 LAYERS = """\
 import torch
@@ -53,6 +57,32 @@ def builds(*variants):
 
 def answering(answer, **changes):
     return build("torch-universal", package(answer), **changes)
+
+
+def depending(*repo_ids):
+    """A kernel that answers with its dependencies' answers."""
+    files = package(None)
+    files["value.py"] = f"""\
+from kernels import get_kernel_dep
+needed = [get_kernel_dep(repo_id) for repo_id in {repo_ids}]
+def answer():
+    return "needs " + " and ".join(kernel.answer() for kernel in needed)
+"""
+    needs = [{"repo-id": repo_id, "version": 1} for repo_id in repo_ids]
+    return build("torch-universal", files, kernel_depends=needs)
+
+
+def zipped(answer):
+    name, content = f"_zipped_{uuid.uuid4().hex}", io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path, text in package(answer).items():
+            archive.writestr(path, text)
+    return build("torch-universal", {f"{name}.zip": content.getvalue()}, id=name, build_layout="zip")
+
+
+def tripwire(path, **changes):
+    """A kernel that creates a file when it is imported."""
+    return build("torch-universal", {"__init__.py": f"open({str(path)!r}, 'w').close()\n"}, **changes)
 
 
 def write(folder, files):

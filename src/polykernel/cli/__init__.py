@@ -8,9 +8,18 @@ from typing import NoReturn
 from ..hardware.vendors import VendorError
 from ..measure.errors import MeasureError
 from ..measure.system import version_of
-from . import bench, check, compare, doctor, plan, verify
+from . import bench, check, compare, doctor, lock, plan, variants, verify
 
-VERBS = {"compare": compare, "bench": bench, "verify": verify, "doctor": doctor, "plan": plan, "check": check}
+VERBS = {
+    "compare": compare,
+    "bench": bench,
+    "verify": verify,
+    "doctor": doctor,
+    "plan": plan,
+    "check": check,
+    "variants": variants,
+    "lock": lock,
+}
 CANNOT_RUN, INTERRUPTED = 2, 130
 
 

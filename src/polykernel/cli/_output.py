@@ -19,6 +19,7 @@ from rich.table import Table
 from ..measure.errors import MeasureError
 from ..measure.system import System
 from ..measure.turns import Progress
+from ..repos.errors import RepositoryError
 
 Found = TypeVar("Found")
 PIPE_WIDTH = 160
@@ -42,6 +43,15 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise MeasureError(f"cannot write {str(path)!r}: {error.strerror}") from None
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """For work on a kernel repository, whose errors each name their cause."""
+    try:
+        yield
+    except (RepositoryError, OSError) as error:
+        raise MeasureError(str(error)) from None
 
 
 def emit(found: Found, options: argparse.Namespace, show: Callable[[Console, Found], None]) -> None:

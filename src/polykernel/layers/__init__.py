@@ -1,18 +1,24 @@
 """Replacing a model's layers: a name leads, through a mapping by device and mode, to a kernel layer."""
 
 from .device import CUDAProperties, Device, ROCMProperties
+from .inventory import get_kernelized_layers
 from .kernelize import kernelize, restore
 from .mapping import register_kernel_mapping, use_kernel_mapping
-from .marks import replace_kernel_forward_from_hub, use_kernel_forward_from_hub
+from .marks import replace_kernel_forward_from_hub, use_kernel_forward_from_hub, use_kernelized_func
 from .mode import KernelizeFallback, Mode
+from .published import LayerRepository, LocalLayerRepository, LockedLayerRepository
 from .report import report
 
 __all__ = [
     "CUDAProperties",
     "Device",
     "KernelizeFallback",
+    "LayerRepository",
+    "LocalLayerRepository",
+    "LockedLayerRepository",
     "Mode",
     "ROCMProperties",
+    "get_kernelized_layers",
     "kernelize",
     "register_kernel_mapping",
     "replace_kernel_forward_from_hub",
@@ -20,4 +26,5 @@ __all__ = [
     "restore",
     "use_kernel_forward_from_hub",
     "use_kernel_mapping",
+    "use_kernelized_func",
 ]

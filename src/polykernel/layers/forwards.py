@@ -7,17 +7,20 @@ from typing import Any
 
 from torch import nn
 
+from .functions import FunctionKernels
 from .repository import Kernel
 from .rewrite import Edit, rewritten_forward
 
-# A kernel layer for the whole forward, or edits to the class's forward.
-Recipe = Kernel | tuple[Edit, ...]
+# A kernel layer for the whole forward, kernels for the functions that it calls, or edits to its source.
+Recipe = Kernel | FunctionKernels | tuple[Edit, ...]
 
 
 @lru_cache(maxsize=512)
 def forward_function(original: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
     """It has the signature of `original`. Raises LookupError if edits find no source to work on."""
-    if not isinstance(recipe, Kernel):
+    if isinstance(recipe, FunctionKernels):
+        function = _guarded(original, recipe.around(original))
+    elif not isinstance(recipe, Kernel):
         function = _guarded(original, rewritten_forward(original, recipe))
     elif recipe.built_in:  # These make their own checks, and save a call.
         function = FunctionType(recipe.layer.forward.__code__, recipe.layer.forward.__globals__)

@@ -37,9 +37,9 @@ def kernelize(
     """
     require_module(model)
     mode, fallback = _checked_mode(mode), _checked_fallback(use_fallback)
-    target = cache(target_of)
+    request = cache(lambda where: Request(target_of(where), mode, fallback))
     requests = {
-        module: Request(target(found if device is None else device), mode, fallback)
+        module: request(found if device is None else device)
         for module, (found, _) in placements(model).items()
     }
     records = plan_model(requests)

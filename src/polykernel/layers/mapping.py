@@ -5,7 +5,7 @@ import os
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .built_in import BUILT_IN_LAYERS
@@ -65,6 +65,8 @@ class Request:
     target: Target
     mode: Mode
     fallback: KernelizeFallback
+    # Each repository is asked once, however many layers want it, and even if it fails.
+    _loaded: dict[Repository, Kernel | str] = field(default_factory=dict, compare=False)
 
     def select(self, name: str) -> Kernel | str:
         """The kernel for a layer name, or the reason why there is none."""
@@ -95,12 +97,16 @@ class Request:
         return capability is not None and limits.min_capability <= capability <= limits.max_capability
 
     def _load(self, name: str, repository: Repository) -> Kernel | str:
-        try:
-            kernel = load_kernel(repository)
-        except (OSError, ImportError) as error:
-            if KernelizeFallback.CANNOT_LOAD not in self.fallback:
-                raise
-            return f"the kernel for `{name}` cannot be loaded: {error}"
+        if repository not in self._loaded:
+            try:
+                self._loaded[repository] = load_kernel(repository, self.target)
+            except (OSError, ImportError) as error:
+                if KernelizeFallback.CANNOT_LOAD not in self.fallback:
+                    raise
+                self._loaded[repository] = str(error).replace(":\n  ", ": ").replace("\n  ", "; ")
+        kernel = self._loaded[repository]
+        if isinstance(kernel, str):
+            return f"the kernel for `{name}` cannot be loaded: {kernel}"
         if Mode.TRAINING in self.mode and not getattr(kernel.layer, "has_backward", True):
             lacking = "backward"
         elif Mode.TORCH_COMPILE in self.mode and not getattr(kernel.layer, "can_torch_compile", False):

@@ -7,9 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from .functions import kernel_in_force
+
 Condition = Callable[[nn.Module], bool]
 
 _OWN_MARK = "_polykernel_marked"
+_CALLED = "_polykernel_called"
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ def replace_kernel_forward_from_hub(cls: type, layer_name: str, condition: Condi
 def use_kernel_forward_from_hub(layer_name: str, condition: Condition | None = None) -> Callable[[Any], Any]:
     """`replace_kernel_forward_from_hub` as a decorator.
 
-    A decorated function becomes a module, which is replaced in the models that hold it as a submodule.
+    A decorated function becomes a module, which is replaced where it is a submodule, or in the layers that
+    name it in `use_kernelized_func`.
     """
 
     def decorate(target: Any) -> Any:
@@ -41,6 +45,26 @@ def use_kernel_forward_from_hub(layer_name: str, condition: Condition | None = N
         return cls if cls is target else cls()
 
     return decorate
+
+
+def use_kernelized_func(*functions: Any) -> Callable[[Any], Any]:
+    """A decorator for a layer that calls these marked functions, so that mappings replace them there."""
+    for function in functions:
+        if not isinstance(function, _MarkedFunction):
+            name = getattr(function, "__name__", function)
+            raise ValueError(f"{name!r} is not a function under polykernel's @use_kernel_forward_from_hub")
+
+    def decorate(cls: Any) -> Any:
+        if not isinstance(cls, type) or not issubclass(cls, nn.Module):
+            raise TypeError(f"use_kernelized_func is for a subclass of nn.Module; got {cls!r}")
+        setattr(cls, _CALLED, tuple(dict.fromkeys((*getattr(cls, _CALLED, ()), *functions))))
+        return cls
+
+    return decorate
+
+
+def functions_called_by(module: nn.Module) -> tuple[nn.Module, ...]:
+    return getattr(type(module), _CALLED, ())
 
 
 def mark_of(module: nn.Module) -> Mark | None:
@@ -65,10 +89,15 @@ def _always(module: nn.Module) -> bool:
     return True
 
 
+class _MarkedFunction(nn.Module):
+    pass
+
+
 def _module_class(func: Callable[..., Any]) -> type[nn.Module]:
-    class Function(nn.Module):
+    class Function(_MarkedFunction):
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            return func(*args, **kwargs)
+            kernel = kernel_in_force(self)
+            return func(*args, **kwargs) if kernel is None else kernel(self, *args, **kwargs)
 
         def __reduce__(self) -> str:
             return func.__qualname__  # Like the function, it is pickled by name.

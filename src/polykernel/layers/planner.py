@@ -10,14 +10,16 @@ from ..recognize import ComposedNorm, Formula, Norm, Recognizer, Unrecognized, c
 from .binding import free_slot
 from .built_in import ComposedRMSNorm
 from .forwards import forward_function
+from .functions import FunctionKernels
 from .mapping import Request, is_mapped
-from .marks import Mark, mark_of
+from .marks import Mark, functions_called_by, mark_of
 from .mode import KernelizeFallback
 from .record import Outcome, Record
 from .repository import BuiltIn, load_kernel
 from .rewrite import Edit, Finding, Scope, children_with_overwritten_input, examine_forward
 
 _TAKEN = "the instance has a forward of its own, which would be lost"
+_UNWANTED = "the condition of its mark is false"
 _OVERWRITTEN = "its parent changes its input in place, which the kernel would save for backward"
 _COMPOSED = "it has a gate or groups, which the mapped kernel would not know of"
 
@@ -32,6 +34,8 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> list[Record]:
     formulas = {module: plan.formula for module, plan in plans.items() if plan.formula}
     announced_heads: set[nn.Module] = set()
     for module, plan in plans.items():  # Parents come first.
+        if plan.recipe is None:
+            _plan_functions(module, plan, requests[module])
         if plan.recipe is None and not _is_reserved(mark_of(module)):
             findings = examine_forward(Scope(module, recognizer, formulas, announced_heads))
             _plan_edits(module, plan, findings, requests[module])
@@ -54,7 +58,7 @@ def _plan_layer(module: nn.Module, request: Request, recognizer: Recognizer) -> 
     own_mark = mark is not None and not mark.foreign
     if mark and (own_mark or _is_reserved(mark)):
         if mark.condition and not mark.condition(module):
-            return _skip(module, mark.name, "the condition of its mark is false")
+            return _skip(module, mark.name, _UNWANTED)
         if _is_reserved(mark) or KernelizeFallback.NO_LAYER not in request.fallback:
             return _plan_named(module, mark.name, request, recognizer)
     kind = candidate_kind(module)
@@ -91,6 +95,23 @@ def _plan_named(module: nn.Module, name: str, request: Request, recognizer: Reco
     if isinstance(found, ComposedNorm):
         kernel = load_kernel(BuiltIn(ComposedRMSNorm))
     return Record(module, [Outcome(name, True, reason)], [], formula=found, recipe=kernel)
+
+
+def _plan_functions(module: nn.Module, plan: Record, request: Request) -> None:
+    """The replacement of the functions that its class names in `use_kernelized_func`."""
+    kernels = []
+    for function in functions_called_by(module):
+        mark = mark_of(function)
+        assert mark is not None
+        wanted = not mark.condition or mark.condition(function)
+        kernel = request.select(mark.name) if wanted else _UNWANTED
+        if isinstance(kernel, str) or free_slot(module) is None:
+            plan.add(Outcome(mark.name, False, kernel if isinstance(kernel, str) else _TAKEN))
+        elif not kernel.built_in:  # Those go by what is computed, not by marks.
+            kernel.require_signature(type(function).forward, method=True)
+            plan.add(Outcome(mark.name, True, str(kernel), built_in=False))
+            kernels.append((function, kernel))
+    plan.recipe = FunctionKernels(tuple(kernels)) if kernels else None
 
 
 def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], request: Request) -> None:

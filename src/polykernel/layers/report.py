@@ -42,12 +42,12 @@ def report(model: nn.Module) -> Report:
     records = {module: record for module in places if (record := record_of(module))}
     notes: dict[nn.Module | None, dict[str, None]] = {}
     for module, record in records.items():
-        for name, note in record.notes if not (record.recipe and _lapse(module, record)) else ():
+        for name, note in record.notes if not (record.recipe and lapse_of(module, record)) else ():
             notes.setdefault(module._modules.get(name), {})[note] = None
     result = Report([], [])
     for path, module in model.named_modules():
         for outcome in records[module].outcomes if module in records else ():
-            lapse = _lapse(module, records[module]) if outcome.replaced else outcome.reason
+            lapse = lapse_of(module, records[module]) if outcome.replaced else outcome.reason
             lapse = lapse or records[module].lapses.get(outcome.kind)
             if lapse is not None:
                 result.skipped.append(Entry(path, outcome.kind, "", lapse))
@@ -58,7 +58,7 @@ def report(model: nn.Module) -> Report:
     return result
 
 
-def _lapse(module: nn.Module, record: Record) -> str | None:
+def lapse_of(module: nn.Module, record: Record) -> str | None:
     """Why a replacement no longer runs, if it does not."""
     if record.function is None:
         return "its kernel could not be restored when the model was loaded"

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from .device import Target
+from .published import PublishedLayer
+
 _FLAGS = {"has_backward", "can_torch_compile"}
 
 
@@ -33,6 +36,7 @@ class BuiltIn:
 class Kernel:
     repository: Repository
     layer: Any
+    target: Target | None = None  # Where the layer depends on it.
 
     @property
     def built_in(self) -> bool:
@@ -44,7 +48,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A loaded layer may belong to a module that cannot be imported by name.
-        return load_kernel, (self.repository,)
+        return load_kernel, (self.repository, self.target)
 
     def require_signature(self, host: Callable[..., Any], *, method: bool) -> None:
         """`host` is the forward (a `method`) or the plain function that the layer is to stand in for."""
@@ -57,8 +61,17 @@ class Kernel:
             )
 
 
+def load_kernel(repository: Repository, target: Target | None = None) -> Kernel:
+    if not isinstance(repository, PublishedLayer):
+        return _load_once(repository)
+    # Asked anew each time, as it may have been rebuilt. The same build gives the same layer.
+    kernel = Kernel(repository, repository.load(target), target)
+    _require_stateless(kernel)
+    return kernel
+
+
 @cache
-def load_kernel(repository: Repository) -> Kernel:
+def _load_once(repository: Repository) -> Kernel:
     kernel = Kernel(repository, repository.load())
     if not kernel.built_in:
         _require_stateless(kernel)

@@ -7,3 +7,11 @@ class RepositoryError(ValueError):
 
 class DigestError(RepositoryError, RuntimeError):
     """A build's files are not the ones that were published."""
+
+
+class HubUnavailable(ConnectionError):
+    """The Hub gave no answer, and so the cache must."""
+
+
+class UnusableVariant(Exception):
+    """Its name fits the system, but it cannot be loaded. The message is the reason."""

@@ -33,6 +33,7 @@ class LoadedKernel:
 
 _lock = threading.RLock()
 _loaded: dict[tuple[Path, str], LoadedKernel] = {}
+_last_run: dict[str | None, str] = {}  # By id: the module that may have registered operators, then failed.
 
 
 def get_loaded_kernels() -> list[LoadedKernel]:
@@ -49,8 +50,12 @@ def import_build(
     label = (metadata.name or "kernel").replace("-", "_")
     name = f"_{label}_{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
     with _lock:
-        module = sys.modules.get(name) or _owner_of_operators(folder, metadata, digest)
-        module = module or _execute(name, entry, dependencies)
+        module = sys.modules.get(name)
+        if module is None and _last_run.get(metadata.id) != name:
+            module = _owner_of_operators(folder, metadata, digest)
+        if module is None:
+            _last_run[metadata.id] = name
+            module = _execute(name, entry, dependencies)
         if origin or (folder, name) not in _loaded:
             _loaded[folder, name] = LoadedKernel(metadata, module, origin, folder)
         return module

@@ -25,7 +25,7 @@ class Dependency:
     def __post_init__(self) -> None:
         if not isinstance(self.repo_id, str):
             raise TypeError(f"repo_id must be a string; got {type(self.repo_id).__name__}")
-        if not re.fullmatch(_REPO_ID, self.repo_id, re.ASCII):
+        if not is_repo_id(self.repo_id):
             raise RepositoryError(f"repo_id must be {_A_REPO_ID}; got {self.repo_id!r}")
         if self.version is not None and self.revision is not None:
             raise RepositoryError("give either a version or a revision, not both")
@@ -65,6 +65,10 @@ def read_version(node: Node) -> int:
     if not _is_version(node.value):
         node.expected(_A_VERSION)
     return int(node.value)
+
+
+def is_repo_id(name: str) -> bool:
+    return re.fullmatch(_REPO_ID, name, re.ASCII) is not None
 
 
 def is_commit(revision: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module, metadata
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -19,6 +19,14 @@ _MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
 _VERSION_KEYS = ("torch", "python", "macos", "tvm-ffi")
 _FLAG_KEYS = ("cxx11", "free-threaded")
 _NAME_KEYS = ("machine", "os")
+
+
+class _Device(Protocol):
+    @property
+    def type(self) -> str: ...
+
+
+BackendLike = str | _Device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +60,7 @@ class System:
         )
 
 
-def this_system(backend: str | torch.device | None = None) -> System:
+def this_system(backend: BackendLike | None = None) -> System:
     """This process, for a backend or device. The default is the backend that torch was built for."""
     built_for, version = _torch_backend()
     name = built_for if backend is None else backend_named(backend)
@@ -72,15 +80,18 @@ def this_system(backend: str | torch.device | None = None) -> System:
     )
 
 
-def backend_named(backend: Any) -> str:
+def is_backend(name: str) -> bool:
+    return _BACKEND_OF_DEVICE.get(name, name) in BACKENDS
+
+
+def backend_named(backend: BackendLike) -> str:
     """The backend for its own name, or for a device in any form: "cuda:0", a torch.device, a Device."""
     name = backend.partition(":")[0] if isinstance(backend, str) else getattr(backend, "type", None)
     if not isinstance(name, str):
         raise TypeError(f"backend must be a string or a device; got {type(backend).__name__}")
-    name = _BACKEND_OF_DEVICE.get(name, name)
-    if name not in BACKENDS:
+    if not is_backend(name):
         raise RepositoryError(f"there is no backend {name!r}; choose from {', '.join(sorted(BACKENDS))}")
-    return name
+    return _BACKEND_OF_DEVICE.get(name, name)
 
 
 def described_system(words: Iterable[str]) -> System:
