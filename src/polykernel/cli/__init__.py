@@ -8,7 +8,7 @@ from typing import NoReturn
 from ..hardware.vendors import VendorError
 from ..measure.errors import MeasureError
 from ..measure.system import version_of
-from . import bench, check, compare, doctor, lock, plan, variants, verify
+from . import bench, build, check, compare, doctor, export, lock, plan, variants, verify
 
 VERBS = {
     "compare": compare,
@@ -17,6 +17,8 @@ VERBS = {
     "doctor": doctor,
     "plan": plan,
     "check": check,
+    "build": build,
+    "export": export,
     "variants": variants,
     "lock": lock,
 }

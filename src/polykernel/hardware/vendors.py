@@ -12,7 +12,8 @@ import torch
 from . import ascend, gpus
 from .chips import INTERPRETER, Chip
 
-ENTRY_POINTS = "polykernel.vendors"
+# Follows the package's name: the installed package's vendors are not of an exported copy's classes.
+ENTRY_POINTS = f"{__name__.rsplit('.', 2)[0]}.vendors"
 
 
 class VendorError(RuntimeError):

@@ -1,0 +1,7 @@
+"""Building a kernel repository from its sources, with the local compilers."""
+
+from .abi import HUB_RULE
+from .errors import BuildFailed
+from .run import Built, build
+
+__all__ = ["HUB_RULE", "BuildFailed", "Built", "build"]

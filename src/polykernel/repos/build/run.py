@@ -1,0 +1,157 @@
+"""From a kernel's sources to its `build/` folder."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from ..errors import RepositoryError
+from ..metadata import Metadata
+from ..resolution import VariantAccepted, decide
+from ..system import this_system
+from ..variants import Variant, parse_version
+from .abi import HUB_RULE, NO_CHECKER, audit, has_checker
+from .errors import BuildFailed, Unbuildable
+from .library import Library
+from .manifest import read_project
+from .output import install
+from .package import OPS_MODULE, Files, compiled_ops, read_package, source_only_ops
+from .project import MANIFEST, Bounds, Project
+from .toolchains import TOOLCHAINS
+from .variant import Written, identity, write_source_only, write_variant
+
+Progress = Callable[[str], None]
+
+
+@dataclass
+class Built:
+    folder: str
+    variants: list[Written] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why a backend cannot be built on this machine."""
+    kept: list[str] = field(default_factory=list)
+    """The variants from earlier builds."""
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def build(
+    folder: Path,
+    backends: Sequence[str] = (),
+    *,
+    jobs: int | None = None,
+    portable: bool = False,
+    progress: Progress = lambda _: None,
+) -> Built:
+    """Build `backends`, or else those of the manifest that this machine can. Nothing changes on an error."""
+    project = read_project(folder)
+    built = Built(str(folder / "build"))
+    if unknown := [backend for backend in backends if backend not in project.targets]:
+        raise RepositoryError(f"{folder / MANIFEST}: general.backends does not list {unknown[0]!r}")
+    chosen = list(dict.fromkeys(backends or project.targets))
+    files = read_package(project, built.note)
+    with tempfile.TemporaryDirectory(prefix="polykernel-") as name:
+        scratch = Path(name)
+        if project.components:
+            libraries = _libraries(project, chosen, built, needs_all=bool(backends))
+            if not has_checker():
+                if portable:
+                    raise RepositoryError(NO_CHECKER)
+                built.note(NO_CHECKER)
+            for backend, library in libraries.items():
+                written = _compile(library, backend, files, scratch, jobs or _cores(), progress)
+                if portable and written.abi and written.abi.faults:
+                    raise BuildFailed(f"{written.variant} breaks {HUB_RULE}: {', '.join(written.abi.faults)}")
+                built.variants.append(written)
+        else:
+            files[OPS_MODULE] = source_only_ops()
+            for backend in chosen:
+                built.variants += write_source_only(scratch, files, _metadata(project, backend))
+        deliver(scratch, built)
+    return built
+
+
+def deliver(scratch: Path, built: Built) -> None:
+    """Install the variants, and say which of those left from earlier would be loaded in their place."""
+    names, folder = [written.variant for written in built.variants], Path(built.folder)
+    install([scratch / name for name in names], folder)
+    built.kept = sorted(
+        path.name
+        for path in folder.iterdir()
+        if path.is_dir() and path.name not in names and path.name[0] != "."
+    )
+    for backend in dict.fromkeys(written.backend for written in built.variants):
+        best = decide(names + built.kept, this_system(backend))[0]
+        if isinstance(best, VariantAccepted) and str(best.variant) in built.kept:
+            built.note(f"{best.variant} is from an earlier build, and loads in place of this one: delete it")
+
+
+def _libraries(project: Project, backends: list[str], built: Built, *, needs_all: bool) -> dict[str, Library]:
+    libraries = {}
+    for backend in backends:
+        try:
+            libraries[backend] = _library(project, backend, built.note)
+        except Unbuildable as reason:
+            built.skipped[backend] = str(reason)
+    if built.skipped and (needs_all or not libraries):
+        raise RepositoryError("; ".join(f"cannot build {name}: {why}" for name, why in built.skipped.items()))
+    return libraries
+
+
+def _library(project: Project, backend: str, note: Progress) -> Library:
+    target = project.targets[backend]
+    if backend not in TOOLCHAINS:
+        raise Unbuildable(f"polykernel compiles for {', '.join(TOOLCHAINS)} only")
+    for bounds in project.torch, Bounds(target.stable_abi):
+        bounds.require("torch", parse_version(torch.__version__))
+    toolchain = TOOLCHAINS[backend](target, note)
+    binding, *kernels = project.components
+    kernels = [kernel for kernel in kernels if kernel.backend == backend and toolchain.accepts(kernel)]
+    if not kernels:
+        raise Unbuildable(f"{MANIFEST} has no [kernel.<name>] that can be built for it")
+    return Library(project, [binding, *kernels], toolchain, target.stable_abi)
+
+
+def _compile(
+    library: Library, backend: str, files: Files, scratch: Path, jobs: int, progress: Progress
+) -> Written:
+    variant = _compiled_variant(library.project, backend)
+    metadata = replace(_metadata(library.project, backend), archs=library.archs)
+    namespace = identity(metadata, files, torch.__version__, library.fingerprint())
+    (folder := scratch / str(variant)).mkdir()
+    binary = folder / f"{namespace}.abi3.so"
+    library.make(binary, namespace, scratch / backend, jobs, lambda text: progress(f"{backend}: {text}"))
+    files = {**files, OPS_MODULE: compiled_ops(namespace, binary.name)}
+    written = write_variant(folder, files, replace(metadata, id=namespace))
+    return replace(written, abi=audit(binary) if has_checker() else None)
+
+
+def _compiled_variant(project: Project, backend: str) -> Variant:
+    variant = this_system(backend).compiled_variant()
+    if stable_abi := project.targets[backend].stable_abi:
+        return replace(variant, framework="torch-stable-abi", version=stable_abi, cxx11=None)
+    return variant
+
+
+def _metadata(project: Project, backend: str) -> Metadata:
+    target = project.targets[backend]
+    return Metadata(
+        name=project.name,
+        version=project.version,
+        license=project.license,
+        backend=backend,
+        archs=target.archs,
+        python_depends=target.python_depends,
+        kernel_depends=target.kernel_depends,
+    )
+
+
+def _cores() -> int:
+    # Each compiler that reads torch's headers takes a gigabyte or more.
+    return min(len(os.sched_getaffinity(0)), 8)
