@@ -1,0 +1,44 @@
+"""docs/tutorial.md, followed from an empty folder."""
+
+import re
+import shlex
+from pathlib import Path
+
+from authoring.projects import ROOT
+from authoring.uploads import accept_uploads
+
+import polykernel
+
+BLOCK = re.compile(r"(?:^`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+HF = """
+import os
+from huggingface_hub.cli.hf import app
+os.chdir(folder)
+app(arguments, standalone_mode=False)
+"""
+
+
+def test_the_tutorial(command, forker, hub, monkeypatch, tmp_path):
+    accept_uploads(hub)
+    monkeypatch.chdir(tmp_path)
+    for name in ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_UPDATE_CHECK"):
+        monkeypatch.setenv(name, "1")
+    # An earlier upload's file, which would spoil the digest if it stayed.
+    hub.publish("you/squared-relu", {f"build/torch-{name}/old.py": b"" for name in ("cpu", "cuda")}, "main")
+
+    scope = {"__name__": "tutorial"}
+    for path, language, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text("utf-8")):
+        if path:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_text(text, "utf-8")
+        elif language == "python":
+            exec(text, scope)
+        elif (words := shlex.split(text))[0] == "hf":
+            forker.run(HF, folder=tmp_path, arguments=words[1:])
+        else:
+            assert (words[0], command(*words[1:]).status) == ("polykernel", 0)
+
+    (replaced,) = polykernel.report(scope["model"]).replaced
+    assert (replaced.path, replaced.kind) == ("1", "SquaredReLU")
+    assert scope["model"][1](scope["x"]).tolist() == [0.0, 9.0]
+    assert f"build/torch-{scope['device']}/layers.py" in hub.downloads()
