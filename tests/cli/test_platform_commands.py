@@ -123,7 +123,7 @@ def crashing(x):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (wrong_gradient, "gradient 0 is off by"),
+        (wrong_gradient, "gradient 0 disagrees"),
         (crashing, "no such kernel"),
         (lambda x: ops.silu(x) / 0 * 0, "by nan"),
     ],

@@ -3,30 +3,29 @@
 from itertools import combinations
 
 import pytest
-import torch
 
-from polykernel.ops.catalogue import CATALOGUE, Maker
+from polykernel.ops.catalogue import Maker, is_variable
 from polykernel.runtime import KERNEL_DTYPES
 from support import accuracy
+from support.calls import differentiable_entries, every_entry, first_call
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
-@pytest.mark.parametrize("name", CATALOGUE)
-def test_outputs_and_gradients(device, name, dtype):
-    entry = CATALOGUE[name]
+@every_entry
+def test_outputs_and_gradients(device, entry, dtype):
     for sample in entry.samples(Maker(device, dtype)):
-        accuracy.check(entry.function, entry.reference, sample.args, sample.kwargs, label=sample.label)
+        accuracy.check_sample(entry, sample)
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
-def test_any_subset_of_inputs_may_be_frozen(device, name):
-    entry = CATALOGUE[name]
-    sample = next(iter(entry.samples(Maker(device, torch.float32))))
-    places = range(len(sample.args))
+@differentiable_entries
+def test_any_subset_of_inputs_may_be_frozen(device, entry):
+    function, reference, tensors = first_call(entry, device)
+    places = [place for place, tensor in enumerate(tensors) if is_variable(tensor)]
     # With many inputs, all subsets would be too many: each alone, and each left out.
-    sizes = places if len(places) <= 4 else (0, 1, len(places) - 1)
+    sizes = range(len(places)) if len(places) <= 4 else (0, 1, len(places) - 1)
     for needs in (subset for size in sizes for subset in combinations(places, size)):
-        accuracy.check(entry.function, entry.reference, sample.args, needs=needs, label=f"needs {needs}")
-        args = accuracy.leaves(sample.args, needs)
-        ours, eager = (accuracy.tensors_of(function(*args)) for function in (entry.function, entry.reference))
+        accuracy.check(function, reference, tensors, needs=needs, label=f"needs {needs}")
+        ours, eager = (
+            accuracy.tensors_of(f(*accuracy.leaves(tensors, needs))) for f in (function, reference)
+        )
         assert [output.requires_grad for output in ours] == [output.requires_grad for output in eager]

@@ -7,14 +7,15 @@ from polykernel import ops
 from polykernel.ops.catalogue import CATALOGUE, Maker
 from polykernel.runtime import backends
 from support import accuracy
+from support.calls import every_entry, first_call
 
 NORMS = {"rms_norm": (1, 1), "add_rms_norm": (2, 1), "layer_norm": (1, 2)}
 
 
 def far_apart(tensor, axis):
-    """A copy whose slices along `axis` lie 2^30 elements apart. Untouched memory costs the host nothing."""
+    """A copy whose last slice along `axis` is 2^31 elements in. Untouched memory costs the host nothing."""
     strides = list(tensor.contiguous().stride())
-    strides[axis] = 2**30
+    strides[axis] = -(-(2**27) // (tensor.shape[axis] - 1)) * 16
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
@@ -23,17 +24,11 @@ def assert_as_if_alone(function, args, far):
     torch.testing.assert_close(actual, accuracy.run(function, args, needs=[0], upstream=upstream)[0])
 
 
-@pytest.mark.parametrize("name", ["silu", "silu_and_mul", "swiglu", *NORMS])
-def test_rows_far_apart(device, name):
-    make = Maker(device, torch.float16)
-    inputs, parameters = NORMS.get(name, (2 if name == "swiglu" else 1, 0))
-    args = [make(3, 16) for _ in range(inputs)] + [make(16) for _ in range(parameters)]
-    assert_as_if_alone(CATALOGUE[name].function, args, far_apart(args[0], 0))
-
-
-def test_logits_far_apart(device):
-    args = [Maker(device, torch.float16)(3, 16), torch.tensor([1, 2, 3], device=device)]
-    assert_as_if_alone(ops.cross_entropy, args, far_apart(args[0], 0))
+@every_entry
+def test_rows_far_apart(device, entry):
+    function, _, args = first_call(entry, device, torch.float16)
+    rows = args[0].flatten(0, -2)
+    assert_as_if_alone(function, args, far_apart(rows, 0).view(args[0].shape))
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

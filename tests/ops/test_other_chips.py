@@ -13,17 +13,7 @@ from polykernel.measure.rehearsal import planned_for
 from polykernel.ops.catalogue import CATALOGUE, Maker
 from polykernel.runtime import backends
 from support import accuracy
-
-CALLS = {
-    "swiglu": lambda make: (make(5, 2100), make(5, 2100)),
-    "silu_and_mul": lambda make: (make(5, 2 * 1100),),
-    "add_rms_norm": lambda make: (make(5, 2100), make(5, 2100), make(2100)),
-    "layer_norm": lambda make: (make(70, 100), make(100), make(100)),
-    "rope": lambda make: (make(1, 2, 3, 16), make(1, 1, 3, 16), make(1, 3, 16), make(1, 3, 16)),
-    "rms_norm_rope": lambda make: (*make(2, 1, 2, 3, 16), *make(2, 16), *make(2, 1, 3, 16)),
-    "cross_entropy": lambda make: (make(3, 4200), make.integers(4200, 3)),
-    "linear_cross_entropy": lambda make: (make(3, 8), make(4200, 8), make.integers(4200, 3)),
-}
+from support.calls import entries_that
 
 
 @pytest.fixture
@@ -37,11 +27,11 @@ def check(name, args, needs=None):
     accuracy.check(CATALOGUE[name].function, CATALOGUE[name].reference, args, needs=needs)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@entries_that(lambda entry: entry.many_tiles)
 @pytest.mark.parametrize("chip", ["gfx942", "pvc", "Ascend910B4"])
-def test_a_grid_of_two(make, chip, name):
+def test_a_grid_of_two(make, chip, entry):
     with planned_for(replace(target(chip), max_grid=2), "cpu"):
-        check(name, CALLS[name](make))
+        accuracy.check_sample(entry, entry.many_tiles(make))
 
 
 def test_more_rows_than_ascends_grid_may_have(make):

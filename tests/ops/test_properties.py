@@ -6,20 +6,26 @@ from hypothesis import strategies as st
 
 from polykernel.ops.catalogue import CATALOGUE
 from support import accuracy
+from support.calls import every_entry, first_call
 
 quick = settings(max_examples=25)
 leading = st.lists(st.integers(1, 4), max_size=3)
 
 
 def strided(data, shape, device):
-    """A tensor of `shape` with random axis order, steps and offset, and NaN in its gaps."""
+    return scattered(data, torch.randn(shape).to(device))
+
+
+def scattered(data, tensor):
+    """A copy with random axis order, steps and offset, and poison in its gaps."""
+    shape, poison = tensor.shape, float("nan") if tensor.is_floating_point() else 127
     order = data.draw(st.permutations(range(len(shape))))
     steps = [data.draw(st.sampled_from([1, 1, 1, 2])) for _ in shape]
     starts = [data.draw(st.sampled_from([0, 0, 1, 4])) for _ in shape]
     sizes = [start + size * step for start, size, step in zip(starts, shape, steps, strict=True)]
-    whole = torch.empty_permuted(sizes, order, device=device).fill_(float("nan"))
+    whole = torch.empty_permuted(sizes, order, dtype=tensor.dtype, device=tensor.device).fill_(poison)
     view = whole[tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
-    return view.copy_(torch.randn(shape))
+    return view.copy_(tensor)
 
 
 def assert_like_the_reference(name, args, **options):
@@ -27,6 +33,16 @@ def assert_like_the_reference(name, args, **options):
     actual, upstream = accuracy.run(entry.function, args, options)
     exact, _ = accuracy.run(entry.reference, args, options, dtype=torch.float64, upstream=upstream)
     torch.testing.assert_close(actual, exact, rtol=2e-5, atol=2e-5, check_dtype=False)
+
+
+@every_entry
+@settings(max_examples=4)
+@given(st.data())
+def test_every_tensor_may_be_a_view(native_device, entry, data):
+    function, _, args = first_call(entry, native_device)
+    expected, upstream = accuracy.run(function, args)
+    actual, _ = accuracy.run(function, [scattered(data, arg) for arg in args], upstream=upstream)
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
 
 
 @quick

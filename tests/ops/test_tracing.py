@@ -8,10 +8,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import polykernel
 from polykernel import ops
-from polykernel.ops.catalogue import CATALOGUE, Maker
+from polykernel.ops.catalogue import Maker
 from support import accuracy
-
-every_entry = pytest.mark.parametrize("entry", CATALOGUE.values(), ids=CATALOGUE)
+from support.calls import (
+    differentiable_entries,
+    entries_that,
+    every_entry,
+    first_call,
+    first_sample,
+    variables,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -19,24 +25,23 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def first_args(entry, device):
-    return next(iter(entry.samples(Maker(device, torch.float32)))).args
-
-
-def registered_call(entry, sample):
-    """The torch operator that a public call becomes, with its arguments."""
+def registered_calls(entry, sample):
+    """The torch operators that a public call becomes, each with its arguments."""
     calls = []
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            calls.append((operator, args))
+            if operator.namespace == "polykernel":
+                calls.append((operator, args))
             return operator(*args, **(kwargs or {}))
 
-    leaves = accuracy.leaves(sample.args)
+    sample = sample.map(torch.Tensor.detach)
+    for place in entry.variables(sample):
+        sample.arguments[place].requires_grad_()
     with Recorder():
-        entry.function(*leaves, **sample.kwargs)
-    (call,) = [call for call in calls if call[0].namespace == "polykernel"]
-    return call
+        entry.function(*sample.args, **sample.kwargs)
+    assert calls
+    return calls
 
 
 def block(x, weight, cos, sin):
@@ -55,21 +60,20 @@ def block_args(device, length):
 @every_entry
 def test_opcheck(native_device, entry):
     samples = {sample.label: sample for sample in entry.samples(Maker(native_device, torch.float32))}
-    for sample in (next(iter(samples.values())), samples.get("transposed") or samples["partial"]):
-        operator, args = registered_call(entry, sample)
-        results = torch.library.opcheck(operator, tuple(accuracy.leaves(args, range(len(sample.args)))))
-        assert set(results.values()) == {"SUCCESS"}
+    for sample in (next(iter(samples.values())), samples[entry.awkward]):
+        for operator, args in registered_calls(entry, sample):
+            needs = [place for place, arg in enumerate(args) if getattr(arg, "requires_grad", False)]
+            results = torch.library.opcheck(operator, tuple(accuracy.leaves(args, needs)))
+            assert set(results.values()) == {"SUCCESS"}
 
 
 @every_entry
 def test_compiles_whole_with_the_same_bits(native_device, entry):
     compiled = torch.compile(entry.function, fullgraph=True, backend="aot_eager")
     # No ignored tokens: an eager call leaves them out, and so sums in another order.
-    args = [arg if arg.is_floating_point() else arg.abs() % 8 for arg in first_args(entry, native_device)]
-    needs = range(len(args) - entry.workloads["token"][0].constants)
-    actual, expected = (
-        accuracy.run(function, args, needs=needs)[0] for function in (compiled, entry.function)
-    )
+    sample = first_sample(entry, native_device).map(lambda t: t if t.is_floating_point() else t.clamp(min=0))
+    call = sample.args, sample.kwargs, entry.variables(sample, entry.workloads["token"][0].constants)
+    actual, expected = (accuracy.run(function, *call)[0] for function in (compiled, entry.function))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
@@ -110,31 +114,24 @@ def test_export(native_device):
     assert torch.equal(exported.module()(*args), block(*args))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CATALOGUE if "entropy" not in name and "probs" not in name]
-)
-def test_a_registered_operator_differentiates_float64(name):
-    entry = CATALOGUE[name]
-    sample = next(iter(entry.samples(Maker(torch.device("cpu"), torch.float32))))
-    operator = getattr(torch.ops.polykernel, entry.name).default
-    defaults = {
-        "eps": 1e-5 if entry.name == "layer_norm" else 1e-6,
-        "casting": "llama",
-        "approximate": "tanh",
-    }
-    defaults |= {"offset": 0.0, "threshold": 0.0, "unsqueeze_dim": 1, "interleaved": False}
-    options = [defaults[argument.name] for argument in operator._schema.arguments[len(sample.args) :]]
-    actual, _ = accuracy.run(operator, [*sample.args, *options], dtype=torch.float64)
-    torch.testing.assert_close(actual, accuracy.run(entry.reference, sample.args, dtype=torch.float64)[0])
+@entries_that(lambda entry: entry.differentiable and not entry.composite)
+def test_a_registered_operator_differentiates_float64(entry):
+    sample = first_sample(entry, torch.device("cpu"))
+    ((operator, args),) = registered_calls(entry, sample)
+    assert operator.name() == f"polykernel::{entry.name}"
+    expected, _ = accuracy.run(
+        entry.reference, sample.args, sample.kwargs, entry.variables(sample), torch.float64
+    )
+    torch.testing.assert_close(accuracy.run(operator, args, dtype=torch.float64)[0], expected)
 
 
-@every_entry
+@differentiable_entries
 def test_function_transforms(native_device, entry):
-    x, *rest = first_args(entry, native_device)
+    function, reference, (x, *rest) = first_call(entry, native_device)
 
     def transformed(function):
         def of_x(x):
-            return accuracy.tensors_of(function(x, *rest))[0]
+            return variables(function(x, *rest))[0]
 
         with forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(of_x(forward_ad.make_dual(x, x.cos()))).tangent
@@ -148,9 +145,7 @@ def test_function_transforms(native_device, entry):
             torch.func.grad(lambda x: of_x(x).sum())(x),
         )
 
-    torch.testing.assert_close(
-        transformed(entry.function), transformed(entry.reference), rtol=1e-4, atol=1e-4
-    )
+    torch.testing.assert_close(transformed(function), transformed(reference), rtol=1e-4, atol=1e-4)
 
 
 def test_a_tensor_subclass_keeps_its_behaviour(native_device):

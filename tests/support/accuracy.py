@@ -2,14 +2,9 @@
 
 import torch
 
-from polykernel.measure.verify.accuracy import (
-    error_and_limit,
-    is_variable,
-    leaves,
-    run,
-    tensors_of,
-    upstream_for,
-)
+from polykernel.measure.limits import error_and_limit, without_kernels
+from polykernel.measure.verify.accuracy import leaves, run, tensors_of, upstream_for
+from polykernel.ops.catalogue import is_variable
 
 __all__ = ["assert_accurate", "check", "is_variable", "leaves", "run", "tensors_of", "upstream_for"]
 
@@ -22,8 +17,15 @@ def assert_accurate(actual, eager, exact, label="", magnitude=0.0):
 
 def check(function, reference, args, kwargs=None, needs=None, label="", magnitude=0.0):
     """Outputs and gradients of `function` are as accurate as promised."""
+    reference = without_kernels(reference)
     eager, upstream = run(reference, args, kwargs, needs)
     exact, _ = run(reference, args, kwargs, needs, torch.float64, upstream)
     actual, _ = run(function, args, kwargs, needs, upstream=upstream)
     for index, results in enumerate(zip(actual, eager, exact, strict=True)):
         assert_accurate(*results, f"{label}, result {index}", magnitude)
+
+
+def check_sample(entry, sample, needs=None):
+    """As `check`. By default, every argument that can have a gradient needs one."""
+    needs = entry.variables(sample) if needs is None else needs
+    check(entry.function, entry.reference, sample.args, sample.kwargs, needs, f"{sample.label}, for {needs}")

@@ -100,8 +100,9 @@ def _try(entry: Entry, device: torch.device) -> Operator:
     try:
         make, workload = Maker(device, dtype), entry.workloads["token"][0]
         sample = workload.build(make)
-        upstream = upstream_for(Contender(entry.reference, sample).results()[0], make)
-        check_accuracy(entry, sample, upstream, workload.constants)
+        needs = entry.variables(sample, workload.constants)
+        upstream = upstream_for(Contender(entry.reference, sample).results()[0], make) if needs else []
+        check_accuracy(entry, sample, upstream, needs)
     except Exception as error:
         return Operator(choice.backend, choice.reason, reason_of(error))
     return Operator(choice.backend, choice.reason, None)

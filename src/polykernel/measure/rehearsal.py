@@ -12,7 +12,7 @@ from torch import Tensor
 from ..hardware import Chip, target
 from ..hardware.vendors import standing_in
 from ..ops._routine import forget_plans
-from ..ops.catalogue import CATALOGUE, Maker, Sample, Workload
+from ..ops.catalogue import CATALOGUE, Maker, Place, Sample
 from ..ops.projection import SPLIT, project_gated
 from .devices import DTYPES
 from .errors import MeasureError, require
@@ -40,8 +40,8 @@ class _Shapes(Maker):
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=META)
 
-    def integers(self, below: int, *shape: int) -> Tensor:
-        return self(*shape, dtype=torch.int64)
+    def integers(self, below: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return self(*shape, dtype=dtype)
 
 
 def find_target(name: str, on_chip_bytes: int | None = None) -> Chip:
@@ -91,21 +91,23 @@ def _calls(name: str, make: Maker) -> Iterator[tuple[str, Callable[[], None]]]:
     entry = CATALOGUE[name]
     for workload in (*entry.workloads["models"], *entry.workloads["gpu"]):
         sample = workload.build(make)
-        yield workload.shape, partial(_differentiate, entry.function, sample, workload)
+        needs = entry.variables(sample, workload.constants)
+        yield workload.shape, partial(_differentiate, entry.function, sample, needs)
         if name == "swiglu":  # Only a kernelized model reaches this one.
             weight = make(8, sample.args[0].shape[-1])
             projected = Sample("", (*sample.args, weight))
-            yield f"{workload.shape}, projected", partial(_differentiate, _project, projected, workload)
+            yield f"{workload.shape}, projected", partial(_differentiate, _project, projected, range(3))
 
 
 def _project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor | None:
     return project_gated(SPLIT["silu"], (gate, up), weight, None)
 
 
-def _differentiate(function: Callable[..., Any], sample: Sample, workload: Workload) -> None:
-    inputs = [arg.requires_grad_() for arg in sample.args[: len(sample.args) - workload.constants]]
+def _differentiate(function: Callable[..., Any], sample: Sample, needs: Sequence[Place]) -> None:
+    inputs = [sample.arguments[place].requires_grad_() for place in needs]
     result = function(*sample.args, **sample.kwargs)
     outputs = [
         output for output in ([result] if isinstance(result, Tensor) else result) if output.requires_grad
     ]
-    torch.autograd.grad(outputs, inputs, [torch.empty_like(output) for output in outputs])
+    if inputs:
+        torch.autograd.grad(outputs, inputs, [torch.empty_like(output) for output in outputs])

@@ -2,21 +2,42 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 POISON = 1e4  # Fills the gaps of strided samples, so that a kernel which reads them gives itself away.
 
+Place = int | str
+"""An argument's position, or its keyword."""
+
+
+def is_variable(arg: object) -> TypeGuard[Tensor]:
+    """Whether it can have a gradient. Floats of one byte are quantised values, and count as integers."""
+    return isinstance(arg, Tensor) and arg.is_floating_point() and arg.element_size() > 1
+
 
 @dataclass(frozen=True)
 class Sample:
-    """The arguments of one call. Tensors are positional, and none requires a gradient yet."""
+    """The arguments of one call. None requires a gradient yet."""
 
     label: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def arguments(self) -> dict[Place, Any]:
+        return dict([*enumerate(self.args), *self.kwargs.items()])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Sample":
+        """The same call with each tensor changed."""
+
+        def changed(arg: Any) -> Any:
+            return change(arg) if isinstance(arg, Tensor) else arg
+
+        kwargs = {name: changed(arg) for name, arg in self.kwargs.items()}
+        return Sample(self.label, tuple(map(changed, self.args)), kwargs)
 
 
 class Maker:
@@ -29,8 +50,8 @@ class Maker:
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=dtype or self.dtype)
 
-    def integers(self, below: int, *shape: int) -> Tensor:
-        return torch.randint(below, shape, generator=self._generator, device=self.device)
+    def integers(self, below: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.randint(below, shape, generator=self._generator, device=self.device, dtype=dtype)
 
     def padded(self, *shape: int, before: int = 0, after: int = 0) -> Tensor:
         """A view whose rows lie between poisoned padding."""
@@ -51,9 +72,11 @@ class Workload:
     """The fewest elements that forward must move: each large input read once, each output written once."""
     backward_elements: int
     constants: int = 0
-    """How many of the last arguments get no gradient in a model, as rope's tables do not."""
+    """How many of the last positional arguments get no gradient in a model, as rope's tables do not."""
     products: Callable[[Sample, bool], Callable[[], object]] | None = None
     """Where arithmetic sets the floor: a call of just the matrix products, with backward's if asked."""
+    fixed_bytes: int = 0
+    """What forward moves besides, in tensors such as indices and quantised values, whatever the dtype."""
 
     def with_options(self, label: str, options: Callable[[Maker], Mapping[str, Any]]) -> "Workload":
         def build(make: Maker) -> Sample:
@@ -70,12 +93,28 @@ class Entry:
     reference: Callable[..., Any]
     """Plain PyTorch that takes the same arguments: the definition, and the eager rival in benchmarks."""
     samples: Callable[[Maker], Iterable[Sample]]
+    """Most generic tests take the first, in which each floating-point tensor must be one of `variables`."""
     workloads: Mapping[str, Sequence[Workload]]
     """By size: "gpu" fills a GPU, "cpu" suits a few cores, and "token" is one step of decoding.
 
     "models" are those of Llama 3 8B, Qwen3 0.6B and Qwen3 32B, and what else reaches another kernel.
     """
+    differentiable: bool = True
+    """False if no output ever has a gradient."""
+    trained_keywords: tuple[str, ...] = ()
+    """The keyword arguments that get a gradient, as the positional ones all do."""
+    composite: bool = False
+    """True unless a call is just one call of the torch operator of its name."""
+    awkward: str = "transposed"
+    """The label of a sample with unusual strides, which `opcheck` gets after the first."""
+    many_tiles: Callable[[Maker], Sample] | None = None
+    """The smallest call that makes two programs loop. None if another entry's runs the same kernels."""
 
     @property
     def name(self) -> str:
         return self.function.__name__
+
+    def variables(self, sample: Sample, constants: int = 0) -> list[Place]:
+        """The arguments that get a gradient, leaving out the last `constants` positional ones."""
+        places: list[Place] = [*range(len(sample.args) - constants), *self.trained_keywords]
+        return [place for place in places if self.differentiable and is_variable(sample.arguments.get(place))]

@@ -1,6 +1,6 @@
 """Every operator by name, with its reference, sample inputs and benchmark shapes."""
 
-from ._samples import Entry, Maker, Sample, Workload
+from ._samples import Entry, Maker, Place, Sample, Workload, is_variable
 from .activation.samples import ENTRIES as ACTIVATIONS
 from .loss.samples import ENTRIES as LOSSES
 from .norm.samples import ENTRIES as NORMS
@@ -11,4 +11,4 @@ CATALOGUE: dict[str, Entry] = {
     entry.name: entry for entry in (*ACTIVATIONS, *NORMS, *ROTATIONS, *NORMED_ROTATIONS, *LOSSES)
 }
 
-__all__ = ["CATALOGUE", "Entry", "Maker", "Sample", "Workload"]
+__all__ = ["CATALOGUE", "Entry", "Maker", "Place", "Sample", "Workload", "is_variable"]

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.catalogue import Sample
+from ...ops.catalogue import Place, Sample, is_variable
 from ..clocks import Call
 
 
 class Contender:
     """Calls `function`, and with `upstream` gradients its backward too.
 
-    The last `constants` arguments get no gradient. A function that `overwrites` its inputs or its upstream
+    The arguments at `needs` get a gradient. A function that `overwrites` its inputs or its upstream
     gradients works on copies, which `refresh` fills again.
     """
 
@@ -23,17 +23,16 @@ class Contender:
         function: Callable[..., Any],
         sample: Sample,
         upstream: Sequence[Tensor] = (),
+        needs: Sequence[Place] = (),
         *,
-        constants: int = 0,
         overwrites: bool = False,
     ) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._overwrites = overwrites
         self._upstream = [self._own(gradient) for gradient in upstream]
-        args = [self._own(arg) if isinstance(arg, Tensor) else arg for arg in sample.args]
-        variables = args[: len(args) - constants] if upstream else []
-        self._leaves = [arg.requires_grad_() for arg in variables if isinstance(arg, Tensor)]
-        self._forward = partial(function, *args, **sample.kwargs)
+        sample = sample.map(self._own)
+        self._leaves = [sample.arguments[place].requires_grad_() for place in needs if upstream]
+        self._forward = partial(function, *sample.args, **sample.kwargs)
 
     @property
     def call(self) -> Call:
@@ -43,9 +42,8 @@ class Contender:
     def results(self) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and gradients of one call on fresh inputs."""
         self.refresh()
-        outputs = self._forward()
-        outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-        gradients = torch.autograd.grad(outputs, self._leaves, self._upstream) if self._upstream else ()
+        outputs, gradients = self._forward_and_backward() if self._upstream else (self._forward(), ())
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         return [output.detach() for output in outputs], list(gradients)
 
     def refresh(self) -> None:
@@ -55,9 +53,10 @@ class Contender:
     def stayed_finite(self) -> bool:
         return all(bool(copy.isfinite().all()) for copy, _ in self._copies)
 
-    def _forward_and_backward(self) -> object:
+    def _forward_and_backward(self) -> tuple[Any, Sequence[Tensor]]:
         outputs = self._forward()
-        return outputs, torch.autograd.grad(outputs, self._leaves, self._upstream)
+        variables = outputs if isinstance(outputs, Tensor) else list(filter(is_variable, outputs))
+        return outputs, torch.autograd.grad(variables, self._leaves, self._upstream)
 
     def _own(self, tensor: Tensor) -> Tensor:
         if self._overwrites:

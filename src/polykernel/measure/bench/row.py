@@ -38,7 +38,8 @@ def measure_row(
     sample = workload.build(make)
     expected, _ = Contender(entry.reference, sample).results()
     upstream = upstream_for(expected, make) if row.direction == BOTH else []
-    check_accuracy(entry, sample, upstream, workload.constants)
+    needs = entry.variables(sample, workload.constants)
+    check_accuracy(entry, sample, upstream, needs)
 
     clock = wall_seconds if host_bound else steady_seconds
     if host_bound:
@@ -52,9 +53,7 @@ def measure_row(
     for name in (name for name in (OURS, *rivals) if implements(name, entry)):
         with contest.attempt(name):
             function, overwrites = implementation(name, entry), name == LIGER
-            contender = Contender(
-                function, sample, upstream, constants=workload.constants, overwrites=overwrites
-            )
+            contender = Contender(function, sample, upstream, needs, overwrites=overwrites)
             same_bits[name] = bit_equal(contender.results()[0], expected)
             turns[name] = _turn(contender, clock, device)
             peaks[name] = peak_bytes(contender.call, device)

@@ -48,7 +48,10 @@ def bench(
         for name in names
         for workload in CATALOGUE[name].workloads[size]
         for direction in directions or ([FORWARD] if size == "token" else [FORWARD, BOTH])
+        if direction == FORWARD or CATALOGUE[name].differentiable
     ]
+    if not work:
+        raise MeasureError(f"there is no backward for {', '.join(names)}")
     for number, (row, entry, workload) in enumerate(work, start=1):
         progress(f"{number}/{len(work)} {row.operator}, {row.shape}, {row.dtype}, {row.direction}")
         try:
@@ -93,4 +96,5 @@ def _default_rivals(device: torch.device, operators: Sequence[str]) -> Sequence[
 def _empty_row(entry: Entry, workload: Workload, dtype: str, direction: str, device: torch.device) -> Row:
     elements = workload.forward_elements + (workload.backward_elements if direction == BOTH else 0)
     backend = choose_backend(device, [DTYPES[dtype]]).backend
-    return Row(entry.name, workload.shape, dtype, direction, backend, elements * DTYPES[dtype].itemsize)
+    moved = elements * DTYPES[dtype].itemsize + workload.fixed_bytes
+    return Row(entry.name, workload.shape, dtype, direction, backend, moved)

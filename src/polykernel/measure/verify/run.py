@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +12,14 @@ from ...ops.catalogue import CATALOGUE, Entry, Maker, Sample
 from ...runtime import backends, choose_backend, use_backend
 from ..devices import DTYPES, select_device
 from ..errors import MeasureError, reason_of, require
+from ..limits import share_of_limit, without_kernels
 from ..rehearsal import chosen_operators, find_target, planned_for
 from ..system import System, describe_system
 from ..turns import Progress, now_and_then, silent
-from .accuracy import error_and_limit, run
+from .accuracy import run
 from .interpreter import fix_bfloat16
 
 FORMAT = 1
-# Of the largest value. It holds where the device's own eager results are wrong too.
-GROSS_ERROR = 0.1
 INTERPRETED_GRID = 2  # The samples are small. With so few programs, they still make each one loop.
 
 
@@ -113,31 +111,11 @@ def _verdict(entry: Entry, dtype: str, device: torch.device) -> Verdict:
 
 
 def _worst_share(entry: Entry, sample: Sample) -> float:
-    eager, upstream = run(entry.reference, sample.args, sample.kwargs)
-    # Not every device has float64.
-    on_cpu = (
-        [_on_cpu(arg) for arg in sample.args],
-        {name: _on_cpu(arg) for name, arg in sample.kwargs.items()},
-    )
-    exact, _ = run(entry.reference, *on_cpu, dtype=torch.float64, upstream=[grad.cpu() for grad in upstream])
-    actual, _ = run(entry.function, sample.args, sample.kwargs, upstream=upstream)
-    worst = 0.0
-    for index, (ours, theirs, truth) in enumerate(zip(actual, eager, exact, strict=True)):
-        name = f"output {index}" if index < len(upstream) else f"gradient {index - len(upstream)}"
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise MeasureError(f"{name} is {_described(ours)}, and eager's is {_described(theirs)}")
-        error, limit = error_and_limit(ours, theirs, truth)
-        if error:
-            limit = min(limit, GROSS_ERROR * truth.abs().max().item() + torch.finfo(ours.dtype).eps)
-        if not error <= limit:
-            raise MeasureError(f"{name} is off by {error:.3g}; the limit is {limit:.3g}")
-        worst = max(worst, error / limit if error else 0.0)
-    return worst
-
-
-def _on_cpu(arg: Any) -> Any:
-    return arg.cpu() if isinstance(arg, Tensor) else arg
-
-
-def _described(tensor: Tensor) -> str:
-    return f"{tuple(tensor.shape)} in {tensor.dtype}"
+    reference, needs = without_kernels(entry.reference), entry.variables(sample)
+    eager, upstream = run(reference, sample.args, sample.kwargs, needs)
+    on_cpu = sample.map(Tensor.cpu)  # Not every device has float64.
+    exact, _ = run(reference, on_cpu.args, on_cpu.kwargs, needs, torch.float64, [g.cpu() for g in upstream])
+    actual, _ = run(entry.function, sample.args, sample.kwargs, needs, upstream=upstream)
+    names = [f"output {index}" for index in range(len(upstream))]
+    names += [f"gradient {index}" for index in range(len(eager) - len(upstream))]
+    return max(share_of_limit(*result) for result in zip(names, actual, eager, exact, strict=True))

@@ -65,15 +65,20 @@ def _workloads(width: int, inputs: int, halves: int) -> dict[str, list[Workload]
 
 
 def _entry(
-    name: str, samples: Callable[[Maker], Iterator[Sample]], workloads: dict[str, list[Workload]]
+    name: str,
+    samples: Callable[[Maker], Iterator[Sample]],
+    workloads: dict[str, list[Workload]],
+    many_tiles: Callable[[Maker], Sample] | None = None,
 ) -> Entry:
-    return Entry(getattr(activation, name), getattr(reference, name), samples, workloads)
+    return Entry(
+        getattr(activation, name), getattr(reference, name), samples, workloads, many_tiles=many_tiles
+    )
 
 
 _UNARY, _PACKED, _GATED = _workloads(8192, 1, 1), _workloads(16384, 1, 2), _workloads(14336, 2, 1)
 
 ENTRIES = (
-    _entry("silu_and_mul", _packed, _PACKED),
+    _entry("silu_and_mul", _packed, _PACKED, lambda make: Sample("", (make(5, 2 * 1100),))),
     _entry("mul_and_silu", _packed, _PACKED),
     _entry("gelu_and_mul", _packed, _PACKED),
     _entry("gelu_tanh_and_mul", _packed, _PACKED),
@@ -84,6 +89,6 @@ ENTRIES = (
     _entry("silu", _unary, _UNARY),
     _entry("gelu", _unary, _UNARY),
     _entry("gelu_tanh", _unary, _UNARY),
-    _entry("swiglu", _gated, _GATED),
+    _entry("swiglu", _gated, _GATED, lambda make: Sample("", (make(5, 2100), make(5, 2100)))),
     _entry("geglu", _gated_gelu, _GATED),
 )

@@ -148,12 +148,29 @@ def _and_with(workloads: dict[str, list[Workload]], label: str, options: Any) ->
 _LOG_PROBS = _and_with({**_HEADS, "gpu": _HEADS["gpu"][:1]}, "entropy", lambda _: {"return_entropy": True})
 
 ENTRIES = (
-    Entry(cross_entropy, reference.cross_entropy, _logits, _and_with(_LOGITS, "all options", _every_option)),
+    Entry(
+        cross_entropy,
+        reference.cross_entropy,
+        _logits,
+        _and_with(_LOGITS, "all options", _every_option),
+        composite=True,
+        many_tiles=lambda make: Sample("", (make(3, 4200), make.integers(4200, 3))),
+    ),
     Entry(
         linear_cross_entropy,
         reference.linear_cross_entropy,
         _linear,
         _and_with(_HEADS, "all options", _every_option),
+        trained_keywords=("linear_bias",),
+        composite=True,
+        many_tiles=lambda make: Sample("", (make(3, 8), make(4200, 8), make.integers(4200, 3))),
     ),
-    Entry(linear_log_probs, reference.linear_log_probs, _log_probs, _LOG_PROBS),
+    Entry(
+        linear_log_probs,
+        reference.linear_log_probs,
+        _log_probs,
+        _LOG_PROBS,
+        trained_keywords=("linear_bias",),
+        composite=True,
+    ),
 )

@@ -71,6 +71,18 @@ def _workloads(inputs: int, parameters: int) -> dict[str, list[Workload]]:
 
 ENTRIES = (
     Entry(rms_norm, reference.rms_norm, _rms, _workloads(inputs=1, parameters=1)),
-    Entry(add_rms_norm, reference.add_rms_norm, _add_rms, _workloads(inputs=2, parameters=1)),
-    Entry(layer_norm, reference.layer_norm, _layer, _workloads(inputs=1, parameters=2)),
+    Entry(
+        add_rms_norm,
+        reference.add_rms_norm,
+        _add_rms,
+        _workloads(inputs=2, parameters=1),
+        many_tiles=lambda make: Sample("", (make(5, 2100), make(5, 2100), make(2100))),
+    ),
+    Entry(
+        layer_norm,
+        reference.layer_norm,
+        _layer,
+        _workloads(inputs=1, parameters=2),
+        many_tiles=lambda make: Sample("", (make(70, 100), make(100), make(100))),
+    ),
 )

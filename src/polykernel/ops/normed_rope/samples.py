@@ -49,6 +49,10 @@ def _workload(rope: Workload) -> Workload:
     return replace(rope, build=build, backward_elements=3 * rope.forward_elements // 2)
 
 
+def _many_tiles(make: Maker) -> Sample:
+    return Sample("", (*make(2, 1, 2, 3, 16), *make(2, 16), *make(2, 1, 3, 16)))
+
+
 _WORKLOADS = {size: [_workload(rope) for rope in ropes] for size, ropes in _ROPE.workloads.items()}
 
-ENTRIES = (Entry(rms_norm_rope, reference.rms_norm_rope, _samples, _WORKLOADS),)
+ENTRIES = (Entry(rms_norm_rope, reference.rms_norm_rope, _samples, _WORKLOADS, many_tiles=_many_tiles),)

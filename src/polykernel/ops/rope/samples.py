@@ -72,4 +72,9 @@ _WORKLOADS["models"].append(
     _WORKLOADS["models"][0].with_options("interleaved", lambda _: {"interleaved": True})
 )
 
-ENTRIES = (Entry(rope, reference.rope, _samples, _WORKLOADS),)
+
+def _many_tiles(make: Maker) -> Sample:
+    return Sample("", (make(1, 2, 3, 16), make(1, 1, 3, 16), make(1, 3, 16), make(1, 3, 16)))
+
+
+ENTRIES = (Entry(rope, reference.rope, _samples, _WORKLOADS, awkward="partial", many_tiles=_many_tiles),)
