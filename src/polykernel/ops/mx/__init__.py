@@ -1,0 +1,1 @@
+"""The microscaling formats of the Open Compute Project."""
