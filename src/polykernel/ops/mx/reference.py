@@ -58,7 +58,7 @@ def _nearest_codes(sizes: Tensor, element: Format, ties: str) -> Tensor:
     outer = torch.bucketize(sizes, midpoints, right=True, out_int32=True)
     if ties == "away":
         return outer
-    return outer.where(outer % 2 == 0, torch.bucketize(sizes, midpoints, out_int32=True))
+    return torch.where(outer % 2 == 0, outer, torch.bucketize(sizes, midpoints, out_int32=True))
 
 
 def _table(numbers: Sequence[float], beside: Tensor, dtype: torch.dtype) -> Tensor:
