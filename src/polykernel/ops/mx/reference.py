@@ -69,7 +69,7 @@ def _in_groups(rows: Tensor, size: int) -> Tensor:
     """The last dimension as groups of `size`. Zeros fill the last group."""
     groups = (rows.shape[-1] + size - 1) // size
     missing = groups * size - rows.shape[-1]
-    return (F.pad(rows, (0, missing)) if missing else rows).unflatten(-1, (groups, size))
+    return torch.unflatten(F.pad(rows, (0, missing)) if missing else rows, -1, (groups, size))
 
 
 def _restored(rows: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
