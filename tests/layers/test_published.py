@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,15 @@ def test_the_older_program_binds_the_xpu_variant_with_any_torch(hub, monkeypatch
     model(torch.ones(8))
     assert (kernel["backend"], len(kernel["calls"])) == ("xpu", 1)
     assert {Path(path).parts[1] for path in hub.downloads()} == {"torch-xpu"}
+
+
+def test_the_manuals_examples(hub):
+    layers = "import torch\nclass SiluAndMul(torch.nn.Module):\n    def forward(self, x): return 'kernel'"
+    files = {"__init__.py": "from . import layers", "layers.py": layers}
+    hub.publish("kernels-community/activation", build("torch-universal", files))
+    manual = (Path(__file__).parents[2] / "docs/loading.md").read_text("utf-8")
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), scope := {})
+    assert scope["model"](None) == scope["activation"].layers.SiluAndMul()(None) == "kernel"
 
 
 def test_the_variant_is_for_where_the_model_is_not_for_the_torch_build(tmp_path, monkeypatch):
