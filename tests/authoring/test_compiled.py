@@ -59,16 +59,16 @@ def test_the_example_on_the_cpu(softcap):
     assert str(kernel.ops.softcap) == f"{read_metadata(softcap).id}.softcap"
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_kernels_loads_it_beside_polykernel(judge, hub, softcap, order):
+def test_kernels_loads_it_beside_polykernel(judge, hub, softcap):
     hub.publish("kernels-community/softcap", folder := softcap.parents[1])
     code = """
-import polykernel, torch
-theirs = lambda: kernels.get_kernel("kernels-community/softcap", version=1, backend="cpu")
-ours = lambda: polykernel.get_local_kernel(folder, "cpu")
-result = [load().softcap(torch.tensor(1e3), 3.0).item() for load in (theirs, ours)[::order]], verify(folder)
+import polykernel, runpy, torch
+theirs = kernels.get_kernel("kernels-community/softcap", version=1, backend="cpu")
+ours = polykernel.get_local_kernel(folder, "cpu")
+second_copy = runpy.run_path(f"{variant}/_ops.py")["ops"]
+result = [each.softcap(torch.tensor(1e3), 3.0).item() for each in (theirs, ours, second_copy)], verify(folder)
 """
-    assert judge.run(VERIFY + code, folder=folder, order=order) == [[3, 3], [softcap.name]]
+    assert judge.run(VERIFY + code, folder=folder, variant=softcap) == [[3, 3, 3], [softcap.name]]
 
 
 def test_the_example_with_cuda(monkeypatch, tmp_path):

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 from authoring.projects import ROOT
 from authoring.uploads import accept_uploads
 
@@ -19,6 +20,7 @@ app(arguments, standalone_mode=False)
 
 
 def test_the_tutorial(command, forker, hub, monkeypatch, tmp_path):
+    pytest.importorskip("huggingface_hub", minversion="2.3")
     accept_uploads(hub)
     monkeypatch.chdir(tmp_path)
     for name in ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_UPDATE_CHECK"):
