@@ -30,6 +30,14 @@ class Format:
         return 8 // self.bits
 
     @property
+    def bias(self) -> int:
+        return (1 << self.bits - self.mantissa_bits - 2) - 1
+
+    @property
+    def largest_code(self) -> int:
+        return len(self.magnitudes) - 1
+
+    @property
     def largest(self) -> float:
         return self.magnitudes[-1]
 
@@ -48,7 +56,7 @@ def _format(dtype: torch.dtype, exponent_bits: int, mantissa_bits: int, *special
     return Format(dtype, 1 + exponent_bits + mantissa_bits, mantissa_bits, magnitudes, specials)
 
 
-FORMATS = {  # in the order of the C++ enum
+FORMATS = {
     "mxfp4": _format(torch.uint8, 2, 1),
     "mxfp8_e4m3": _format(torch.float8_e4m3fn, 4, 3, math.nan),
     "mxfp8_e5m2": _format(torch.float8_e5m2, 5, 2, math.inf, math.nan, math.nan, math.nan),

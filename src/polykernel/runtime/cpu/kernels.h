@@ -2,7 +2,9 @@
 #pragma once
 
 #include "ops/activation/kernels.h"
+#include "ops/clamped/kernels.h"
 #include "ops/loss/kernels.h"
+#include "ops/mx/kernels.h"
 #include "ops/norm/kernels.h"
 #include "ops/rope/kernels.h"
 
@@ -10,6 +12,9 @@
 #define POLYKERNEL_FOR_EACH_KERNEL(DO) \
   DO(activation_forward)               \
   DO(activation_backward)              \
+  DO(clamped_swiglu)                   \
+  DO(mx_quantize)                      \
+  DO(mx_dequantize)                    \
   DO(norm_forward)                     \
   DO(norm_backward)                    \
   DO(rope)                             \

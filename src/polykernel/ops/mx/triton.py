@@ -1,0 +1,89 @@
+"""Plans for the Triton kernels."""
+
+import struct
+from math import gcd
+from typing import Any
+
+from ...hardware import Chip, Tile, describe, plan_grid, plan_rows, plan_stream
+from ...runtime.plan import VECTOR_BYTES, Plan
+from ...runtime.triton_launch import launch
+from .formats import BLOCK
+from .layout import Work
+from .triton_kernels import mx_dequantize, mx_quantize
+
+LIVE_COPIES = 16
+THREAD_ELEMENTS = 32
+WIDEST_BAND = 256
+
+
+def quantize(plan: Plan, work: Work, *, scale_up: bool, ties_away: bool) -> None:
+    largest = int.from_bytes(struct.pack("<f", work.element.largest), "little")
+    _record(plan, mx_quantize, work, LARGEST=largest, UP=scale_up, AWAY=ties_away)
+
+
+def dequantize(plan: Plan, work: Work) -> None:
+    # Each thread loads just the bytes for its own 128-bit stores, so that no number changes threads.
+    _record(plan, mx_dequantize, work, reads_rows=False)
+
+
+def _record(plan: Plan, kernel: Any, work: Work, **options: Any) -> None:
+    chip, element, matrices = describe(plan.device), work.element, (work.numbers, work.values, work.scales)
+    shares = (1, 1, 1) if work.down else (1, element.per_byte, BLOCK)
+    strides = [(matrix.stride, share) for matrix, share in zip(matrices, shares, strict=True)]
+    widest = VECTOR_BYTES // work.numbers.buffer.dtype.itemsize
+    vector = gcd(widest, work.width, *(stride * share for stride, share in strides))
+    tile = _band(chip, work) if work.down else _run(chip, work)
+    tiles = work.planes * tile.count(work.rows, work.width)
+    extent = work.rows, work.width // vector, tiles, tile.count(1, work.width)
+    launch(
+        plan,
+        kernel,
+        grid=plan_grid(chip, tiles),
+        tile=tile,
+        pointers=[matrix.buffer for matrix in matrices],
+        scalars=[*(stride // max(1, vector // share) for stride, share in strides), *extent],
+        **options,
+        BITS=element.bits,
+        MANTISSA=element.mantissa_bits,
+        BIAS=element.bias,
+        DOWN=work.down,
+        ROWS=tile.rows,
+        COLS=tile.cols,
+        VECTOR=vector,
+        LOOPS=chip.caps_grid,
+    )
+
+
+def _element_bytes(work: Work) -> int:
+    """About the mean of a number's and a value's, since a tile is read as one and written as the other."""
+    return work.numbers.buffer.dtype.itemsize // 2
+
+
+def _run(chip: Chip, work: Work) -> Tile:
+    return plan_stream(
+        chip,
+        width=None if work.flat else -(-work.width // BLOCK) * BLOCK,
+        row_stride=max(work.numbers.stride, work.values.stride, work.scales.stride),
+        element_bytes=_element_bytes(work),
+        live_copies=LIVE_COPIES,
+        thread_elements=THREAD_ELEMENTS,
+    )
+
+
+def _band(chip: Chip, work: Work) -> Tile:
+    """The widest tile that is one block high."""
+    width = min(max(work.width, BLOCK), WIDEST_BAND)
+    while width:
+        tile = plan_rows(
+            chip,
+            width=width,
+            row_stride=1,
+            element_bytes=_element_bytes(work),
+            live_copies=LIVE_COPIES,
+            thread_elements=THREAD_ELEMENTS,
+            max_rows=BLOCK,
+        )
+        if tile.rows == BLOCK:
+            return tile
+        width //= 2
+    raise ValueError(f"a column of {BLOCK} numbers does not fit {chip.name}")
