@@ -9,7 +9,7 @@ from polykernel.ops.catalogue import CATALOGUE, Maker
 from polykernel.runtime import KERNEL_DTYPES
 from support import accuracy
 
-PACKED = [name for name in CATALOGUE if "mul" in name]
+PACKED = [name for name in CATALOGUE if name.startswith("mul_") or name.endswith("_mul")]
 UNARY = ["silu", "gelu", "gelu_tanh", "gelu_new", "gelu_fast", "gelu_quick"]
 GATED = [(name, {}) for name in [*PACKED, "swiglu", "geglu"]]
 GATED += [("geglu", {"approximate": "none"}), ("fatrelu_and_mul", {"threshold": 0.1})]

@@ -4,6 +4,7 @@ from .chips import Chip
 from .chips import Product as Product
 from .planner import Tile as Tile
 from .planner import plan_grid as plan_grid
+from .planner import plan_grouped as plan_grouped
 from .planner import plan_product as plan_product
 from .planner import plan_rows as plan_rows
 from .planner import plan_scan as plan_scan

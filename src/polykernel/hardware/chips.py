@@ -17,6 +17,29 @@ class Product:
     warps: int
 
 
+Tiers = tuple[tuple[int, Product], ...]
+"""In rising order: the average number of rows for each expert from which a product serves, and the product."""
+
+_SMALL_TIERS: Tiers = (
+    (0, Product(rows=16, cols=64, depth=64, stages=2, warps=4)),
+    (17, Product(rows=64, cols=64, depth=32, stages=2, warps=4)),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedProducts:
+    """The products of a mixture of experts. The defaults fit 32 KiB of shared memory."""
+
+    plain: Tiers = _SMALL_TIERS
+    packed: Tiers = _SMALL_TIERS
+    """For MXFP4 weights."""
+    fp32: Product = Product(rows=32, cols=64, depth=16, stages=2, warps=4)
+    decodes_in_bf16: bool = False
+    """Only where bf16 products are known to keep subnormal numbers."""
+    blas_rows: int | None = None
+    """From this many rows for each expert, torch's grouped product is known to be the faster."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chip:
     """A description of one accelerator. Kernels see a chip only through plans made from this."""
@@ -51,6 +74,7 @@ class Chip:
     """Room into which a program can load its next tiles while it works on this one."""
     product: Product | None = None
     """Only where Triton's matrix product is known to keep up with the vendor's BLAS."""
+    grouped: GroupedProducts = GroupedProducts()
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -97,4 +121,9 @@ INTERPRETER = Chip(
     tile_bytes=8 * KIB,
     max_grid=3,
     product=Product(rows=4, cols=64, depth=32, stages=2, warps=4),
+    grouped=GroupedProducts(
+        plain=((0, Product(4, 32, 32, 2, 4)), (5, Product(8, 32, 32, 2, 4))),
+        packed=((0, Product(4, 32, 32, 2, 4)), (5, Product(8, 32, 64, 2, 4))),
+        fp32=Product(rows=8, cols=32, depth=32, stages=2, warps=4),
+    ),
 )

@@ -5,10 +5,20 @@ from typing import Any
 
 import torch
 
-from .chips import KIB, Chip, Product
+from .chips import KIB, Chip, GroupedProducts, Product
 
 # Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
 HOPPER_PRODUCT = Product(rows=128, cols=256, depth=64, stages=4, warps=8)
+HOPPER_GROUPED = GroupedProducts(
+    plain=((0, Product(rows=16, cols=64, depth=128, stages=4, warps=4)), (17, HOPPER_PRODUCT)),
+    packed=(
+        (0, Product(rows=8, cols=64, depth=256, stages=3, warps=4)),
+        (5, Product(rows=16, cols=64, depth=128, stages=4, warps=4)),
+        (48, Product(rows=128, cols=128, depth=64, stages=4, warps=8)),
+    ),
+    decodes_in_bf16=True,
+    blas_rows=256,
+)
 FEWER_THAN_2_32_THREADS = 2**22 - 1  # AMD and Intel limit a launch's threads, not its programs.
 
 
@@ -25,6 +35,7 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         shared_bytes=shared_bytes,
         prefetch_bytes=shared_bytes * 3 // 4,  # Reductions need some of it too.
         product=HOPPER_PRODUCT if capability == 90 else None,
+        grouped=HOPPER_GROUPED if capability == 90 else GroupedProducts(),
     )
 
 

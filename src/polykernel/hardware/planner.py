@@ -1,15 +1,17 @@
 """The operators' tiles, warps and grids: within what `plan_tiles` says fits, the size that is fastest.
 
-A tile never depends on the number of rows, so a new sequence length compiles nothing.
+A tile does not depend on the number of rows, so a new sequence length compiles nothing. Only the experts'
+products have up to three.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .chips import MOST_TILES, Chip, Product
 from .tiling import ceil_power_of_two, footprint, plan_tiles
 
 COMPUTE_BYTES = 4  # Kernels widen what they load to fp32.
 ACCESS_BYTES = 16
+SMALLEST_SIDE, SMALLEST_PACKED_SIDE = 16, 32  # Of a product: what Triton takes, and what shares a scale.
 MAX_TILE_SPAN = 2**30  # Offsets inside a tile are 32-bit; only its base is 64-bit.
 
 
@@ -105,6 +107,20 @@ def plan_product(product: Product) -> Tile:
     """Its sums are on chip. Its operands are in shared memory."""
     why = f"the chip's matrix product, with {product.stages} stages of {product.depth} terms"
     return Tile(product.rows, product.cols, product.warps, product.rows * product.cols * COMPUTE_BYTES, why)
+
+
+def plan_grouped(
+    chip: Chip, *, rows_per_expert: float, width: int, element_bytes: int, packed: bool = False
+) -> Product:
+    """For the experts' products: the one choice that follows the number of rows, among a few tiles."""
+    products = chip.grouped
+    tiers = products.packed if packed else products.plain
+    product = [product for least, product in tiers if least <= rows_per_expert][-1]
+    if element_bytes == COMPUTE_BYTES:
+        product = replace(products.fp32, rows=min(products.fp32.rows, product.rows))
+    least = SMALLEST_PACKED_SIDE if packed else SMALLEST_SIDE
+    cols = min(product.cols, max(least, ceil_power_of_two(width)))
+    return replace(product, cols=cols, depth=max(product.depth, least))
 
 
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:

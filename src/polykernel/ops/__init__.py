@@ -16,11 +16,13 @@ from .activation import (
     swiglu,
 )
 from .loss import LossStats, cross_entropy, linear_cross_entropy, linear_log_probs
+from .moe import Routing, grouped_matmul, moe, route
 from .norm import add_rms_norm, layer_norm, rms_norm
 from .rope import rope
 
 __all__ = [
     "LossStats",
+    "Routing",
     "add_rms_norm",
     "cross_entropy",
     "fatrelu_and_mul",
@@ -32,12 +34,15 @@ __all__ = [
     "gelu_quick",
     "gelu_tanh",
     "gelu_tanh_and_mul",
+    "grouped_matmul",
     "layer_norm",
     "linear_cross_entropy",
     "linear_log_probs",
+    "moe",
     "mul_and_silu",
     "rms_norm",
     "rope",
+    "route",
     "silu",
     "silu_and_mul",
     "swiglu",

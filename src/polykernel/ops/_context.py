@@ -55,6 +55,13 @@ def needs_reference_backward(grads: Sequence[Any]) -> bool:
     return _are_functorch_transforms_active() or any(grad is not None and legacy(grad) for grad in grads)
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype in which autocast would make a product of `x`, if it is on."""
+    if torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return None
+
+
 def backend_for(forced: str | None, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
     """`forced` is an argument so that a compiled graph is guarded on it."""
     return backends.choose_backend(device, dtypes).backend
@@ -79,6 +86,7 @@ _has_own._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _foreign(arg: Any) -> bool:
+    if type(arg) in PLAIN_TENSORS or not isinstance(arg, Tensor):
+        return False
     tracing = (FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
-    subclass = isinstance(arg, Tensor) and type(arg) not in PLAIN_TENSORS
-    return subclass and not isinstance(arg, tracing) and not is_pending(arg)
+    return not isinstance(arg, tracing) and not is_pending(arg)

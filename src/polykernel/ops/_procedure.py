@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import is_grad_enabled
+
 from . import _library
 from ._context import runs_directly
 
@@ -22,7 +24,7 @@ class Procedure:
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., Sequence[Any]] | None = None,
     ) -> None:
-        self.traced, self._direct = _library.define(schema, run, fake), run
+        self.traced, self._run, self._recorded = _library.define(schema, run, fake), run, run
         if save is None or backward is None:
             return
 
@@ -39,7 +41,9 @@ class Procedure:
             return (*leading, *(None,) * (len(ctx.needs_input_grad) - len(leading)))
 
         _library.differentiate(self.traced, gradients, keep)
-        self._direct = _library.autograd_apply(schema.partition("(")[0], forward, gradients)
+        self._recorded = _library.autograd_apply(schema.partition("(")[0], forward, gradients)
 
     def __call__(self, *args: Any) -> Any:
-        return self._direct(*args) if runs_directly(args) else self.traced(*args)
+        if not runs_directly(args):
+            return self.traced(*args)
+        return self._recorded(*args) if is_grad_enabled() else self._run(*args)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.plan import Plan, buffer_of
+from ..runtime import backends
+from ..runtime.plan import Buffer, Plan, buffer_of
 from ..runtime.program import Program, build_program, signature_anywhere
 from ._operator import Operator
 
@@ -52,10 +53,30 @@ class Routine:
                 outputs = [plan.empty(t.shape, t.dtype, t.stride()) for t in self._outputs(*args)]
         else:
             outputs = [buffer_of(len(args), out)]
-        buffers = [buffer_of(slot, arg) if isinstance(arg, Tensor) else arg for slot, arg in enumerate(args)]
         planner = getattr(import_module(f".{backend}", self._package), self._direction)
-        planner(plan, self._work(plan, outputs, *buffers))
+        planner(plan, self._work(plan, outputs, *_buffers(args)))
         return build_program(plan, outputs, unwrap=self._unwrap)
+
+
+_PLANNED: dict[Hashable, Program] = new_cache()
+
+
+def run_plan(planner: Callable[..., Sequence[Buffer]], *args: Any) -> Any:
+    """Run what `planner(plan, *args)` records, which sees buffers in the places of tensors.
+
+    The result is the tensors of the buffers that it returns, or the only one.
+    """
+    key = planner, signature_anywhere(args, backends.forced)
+    program = _PLANNED.get(key)
+    if program is None:
+        plan = Plan(args[0].device, len(args))
+        results = planner(plan, *_buffers(args))
+        program = remember(_PLANNED, key, build_program(plan, results, unwrap=True))
+    return program(*args)
+
+
+def _buffers(args: Sequence[Any]) -> list[Any]:
+    return [buffer_of(slot, arg) if isinstance(arg, Tensor) else arg for slot, arg in enumerate(args)]
 
 
 def remember(cache: dict[Hashable, Callable[..., Any]], key: Hashable, call: Program) -> Program:

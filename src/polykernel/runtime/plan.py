@@ -122,6 +122,13 @@ class Plan:
             return buffer
         return self._copy(buffer, range(len(buffer.shape)))
 
+    def contiguous(self, buffer: Buffer) -> Buffer:
+        """An input in row-major order with no gaps, copied only if it must be."""
+        axes = zip(buffer.shape, buffer.strides, contiguous_strides(buffer.shape), strict=True)
+        if all(stride == wanted for size, stride, wanted in axes if size > 1):
+            return buffer
+        return self._copy(buffer, range(len(buffer.shape)))
+
     def rows(self, buffer: Buffer, order: Sequence[int] | None = None) -> Rows:
         """A buffer as rows, copied only if no single stride describes them.
 

@@ -92,10 +92,15 @@ def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + left @ right`."""
+    """`total + left @ right`. fp32 keeps all its bits, as it does in PyTorch by default."""
     if INTERPRETED:
         left, right = left.to(tl.float32), right.to(tl.float32)  # It would multiply bf16's bits as integers.
-    return tl.dot(left, right, total)
+    if left.dtype == tl.float32:
+        # One running sum of all the terms would err more than the BLAS. The compiler folds a plain add in.
+        total = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
+    else:
+        total = tl.dot(left, right, total)
+    return total
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_tensor
-from .._context import needs_reference, own_operator
+from .._context import autocast_dtype, needs_reference, own_operator
 from .._shards import whole
 from . import checks, reference, sharded
 from .chunks import DEFAULT_WORKSPACE_BYTES
@@ -227,9 +227,7 @@ def _checked_head(
     checks.check_positive("logit_scale", logit_scale)
     checks.check_positive("softcap", softcap, optional=True)
     head: list[Any] = [input, linear_weight, linear_bias]
-    kind = input.device.type
-    if torch._C._is_any_autocast_enabled() and kind != "meta" and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
+    if dtype := autocast_dtype(input):
         head = [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in head]
     checks.check_same_dtype(*head)
     return head

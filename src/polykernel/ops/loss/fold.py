@@ -17,9 +17,10 @@ from torch import Tensor
 from ...hardware import Product, describe, plan_product
 from ...runtime import backends
 from ...runtime.plan import VECTOR_BYTES, Buffer, Plan
+from .._routine import run_plan
 from .chunks import Chunks
 from .layout import Formula
-from .rows import plan_target_check, run_planned
+from .rows import plan_target_check
 
 FEWEST_TILES = 4  # Along each side. With less work, the further launches cost more than the pass.
 
@@ -82,30 +83,30 @@ class Fold:
         """Fill in a chunk's `exponentials`, `losses` and `scaled` inputs, which may be `inputs` itself."""
         state = self._class_weight, self._sums, self._terms[part], self._firsts, self._limit
         tensors = inputs, self._weight, target, exponentials, losses, d_losses, scaled, *state
-        run_planned(_plan_measure, *tensors, part.start, self._formula.ignore_index, self._formula.scale)
+        run_plan(_plan_measure, *tensors, part.start, self._formula.ignore_index, self._formula.scale)
 
     def finish_input(self, part: slice, target: Tensor, d_inputs: Tensor) -> None:
         """Turn a chunk's `exponentials @ weight` into its gradient."""
-        run_planned(_plan_finish, d_inputs, self._weight, None, target, self._terms[part], False)
+        run_plan(_plan_finish, d_inputs, self._weight, None, target, self._terms[part], False)
 
     def finish_weight(self, x: Tensor, kept: Tensor | None, target: Tensor, d_weight: Tensor) -> None:
         """Turn the sum of all `exponentials.T @ scaled` into the gradient."""
-        run_planned(_plan_finish, d_weight, x, kept, target, self._terms, True)
+        run_plan(_plan_finish, d_weight, x, kept, target, self._terms, True)
 
 
-def _plan_measure(
-    backend: Any, plan: Plan, inputs: Buffer, weight: Buffer, target: Buffer, *rest: Any
-) -> None:
+def _plan_measure(plan: Plan, inputs: Buffer, weight: Buffer, target: Buffer, *rest: Any) -> list[Buffer]:
     from . import triton_fold
 
     plan_target_check(plan, target, weight.shape[0], rest[-2])
     triton_fold.measure(plan, inputs, weight, plan.unit_stride(target), *rest)
+    return [inputs]
 
 
-def _plan_finish(backend: Any, plan: Plan, *args: Any) -> None:
+def _plan_finish(plan: Plan, gradient: Buffer, *rest: Any) -> list[Buffer]:
     from . import triton_fold
 
-    triton_fold.finish(plan, *args)
+    triton_fold.finish(plan, gradient, *rest)
+    return [gradient]
 
 
 def _is_aligned(matrix: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Running a backend's loss kernels on tensors that the caller has allocated."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -8,13 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from ...runtime import backends
-from ...runtime.plan import Buffer, Plan, Rows, buffer_of
-from ...runtime.program import Program, build_program, signature_anywhere
-from .._routine import new_cache, remember
+from ...runtime.plan import Buffer, Plan, Rows
+from .._routine import run_plan
 from .layout import Formula, Work
 from .reduction import Tokens
-
-_PROGRAMS: dict[Hashable, Program] = new_cache()
 
 
 def run_rows(
@@ -34,34 +31,21 @@ def run_rows(
     `upstream` is for the losses, squares and entropies: one element for each token, or one number for all.
     """
     outputs = [field if field.numel() else None for field in measured] if measured else [None] * 4
-    run_planned(
-        _plan_rows, logits, target, weight, *outputs, statistics, *upstream, gradient, padding, *formula
-    )
+    run_plan(_plan_rows, logits, target, weight, *outputs, statistics, *upstream, gradient, padding, *formula)
 
 
 def rescale(tensor: Tensor, factor: Tensor) -> None:
     """Multiply a dense tensor in place by an fp32 number on its device, at no cost if that is 1."""
-    run_planned(_plan_rescale, tensor, factor)
+    run_plan(_plan_rescale, tensor, factor)
 
 
-def run_planned(planner: Callable[..., None], *args: Any) -> None:
-    """Run what `planner(backend, plan, *args)` records, which sees buffers in the places of tensors."""
-    key = planner, signature_anywhere(args, backends.forced)
-    program = _PROGRAMS.get(key)
-    if program is None:
-        plan = Plan(args[0].device, len(args))
-        buffers = [buffer_of(slot, arg) if isinstance(arg, Tensor) else arg for slot, arg in enumerate(args)]
-        if args[0].dtype not in backends.KERNEL_DTYPES:
-            raise TypeError(
-                f"the loss kernels do not take {args[0].dtype}; call the function in polykernel.ops"
-            )
-        backend = backends.kernel_backend(plan.device)
-        planner(import_module(f".{backend}", __package__), plan, *buffers)
-        program = remember(_PROGRAMS, key, build_program(plan, buffers[:1], unwrap=True))
-    program(*args)
+def _backend(plan: Plan, first: Buffer) -> Any:
+    if first.dtype not in backends.KERNEL_DTYPES:
+        raise TypeError(f"the loss kernels do not take {first.dtype}; call the function in polykernel.ops")
+    return import_module(f".{backends.kernel_backend(plan.device)}", __package__)
 
 
-def _plan_rows(backend: Any, plan: Plan, logits: Buffer, target: Buffer, weight: Any, *rest: Any) -> None:
+def _plan_rows(plan: Plan, logits: Buffer, target: Buffer, weight: Any, *rest: Any) -> list[Buffer]:
     losses, squares, entropies, predictions, statistics, *upstream, gradient, padding = rest[:-4]
     formula, (rows, width) = Formula(*rest[-4:]), logits.shape
     plan_target_check(plan, target, width, formula.ignore_index)
@@ -86,11 +70,13 @@ def _plan_rows(backend: Any, plan: Plan, logits: Buffer, target: Buffer, weight:
         d_entropies,
         gradient and plan.rows(gradient),
     )
-    backend.token_losses(plan, work)
+    _backend(plan, logits).token_losses(plan, work)
+    return [logits]
 
 
-def _plan_rescale(backend: Any, plan: Plan, tensor: Buffer, factor: Buffer) -> None:
-    backend.rescale(plan, tensor, factor)
+def _plan_rescale(plan: Plan, tensor: Buffer, factor: Buffer) -> list[Buffer]:
+    _backend(plan, tensor).rescale(plan, tensor, factor)
+    return [tensor]
 
 
 def plan_target_check(plan: Plan, target: Buffer, width: int, ignore_index: int) -> None:

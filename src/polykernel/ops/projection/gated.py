@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ...runtime import backends
 from ...runtime.plan import Buffer, Plan
+from .._context import autocast_dtype
 from .._dispatch import Dispatcher
 from .._library import autograd_apply
 from .._routine import Routine
 from ..activation import _GEGLU, _GELU_AND_MUL, _GELU_TANH_AND_MUL, _MUL_AND_SILU, _SILU_AND_MUL, _SWIGLU
 from .conditions import has_kernel, is_ordinary_backward
-from .linear import apply_linear, autocast_dtype, cast_once, rows_of
+from .linear import apply_linear, cast_once, rows_of
 
 
 class _WithProduct:

@@ -4,18 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import linear
 
 MOST_COPIES = 2**14
 _copies: dict[int, StorageWeakRef] = {}  # By the parameter's id.
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    if _is_any_autocast_enabled() and torch.is_autocast_enabled(kind := x.device.type):
-        return torch.get_autocast_dtype(kind)
-    return None
 
 
 def cast_once(parameters: Sequence[Tensor | None], dtype: torch.dtype) -> list[Tensor | None] | None:

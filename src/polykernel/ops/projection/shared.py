@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._context import autocast_dtype
 from .._library import autograd_apply
 from .conditions import has_gradient_hooks, is_ordinary_backward
-from .linear import apply_linear, autocast_dtype, cast_once, rows_of
+from .linear import apply_linear, cast_once, rows_of
 
 
 def project_shared(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[Tensor, ...] | None:

@@ -1,0 +1,86 @@
+"""The arguments of routing and of the experts' products."""
+
+import torch
+from torch import Tensor
+
+from .._checks import check_shape, check_tensor
+from .layout import Routing, Weights
+
+MX_BLOCK = 32
+MOST_SLOTS = 2**31 - 2**16  # Sorted rows are numbered in 32 bits, with room for a last tile.
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_routing(logits: Tensor, k: int, experts: Tensor | None, padding: Tensor | None) -> None:
+    check_matrix("logits", logits, "[tokens, experts]")
+    tokens, count = logits.shape
+    if isinstance(k, bool) or not isinstance(k, (int, torch.SymInt)):
+        raise TypeError(f"k must be a whole number; got {type(k).__name__}")
+    if not 1 <= k <= count:
+        raise ValueError(f"k must be from 1 to the number of experts, {count}; got {k}")
+    _check_slots(tokens * k)
+    if experts is not None:
+        _check_dtype("experts", experts, _INTEGERS, "an integer dtype", logits)
+        check_shape("experts", experts, (tokens, k), "k for each token")
+    if padding is not None:
+        _check_dtype("padding", padding, (torch.bool,), "the dtype bool", logits)
+        check_shape("padding", padding, (tokens,), "one for each token")
+
+
+def check_matrix(name: str, value: Tensor, axes: str) -> None:
+    check_tensor(name, value)
+    if value.dim() != 2:
+        raise ValueError(f"{name} must be {axes}; got shape {tuple(value.shape)}")
+
+
+def check_choices(x: Tensor, experts: Tensor | Routing, gates: Tensor | None, count: int) -> int:
+    """Gives `k`. `count` is the number of experts."""
+    if isinstance(experts, Routing):
+        if experts.counts.shape != (count,):
+            raise ValueError(f"experts routes to {len(experts.counts)} experts, and the weights have {count}")
+        experts = experts.experts
+    _check_dtype("experts", experts, _INTEGERS, "an integer dtype", x)
+    shape = experts.shape
+    if len(shape) != 2 or shape[0] != x.shape[0] or shape[1] == 0:
+        raise ValueError(f"experts must be [{x.shape[0]}, k], with k of 1 or more; got {tuple(shape)}")
+    _check_slots(shape[0] * shape[1])
+    if gates is not None:
+        check_tensor("gates", gates, like=x)
+        check_shape("gates", gates, shape, "like experts")
+    return shape[1]
+
+
+def check_weights(prefix: str, weights: Weights, x: Tensor) -> int:
+    """Gives the number of terms in each result. Errors put `prefix` before each field's name."""
+    (weight, scales, bias), name = weights, f"{prefix}weight"
+    if scales is None:
+        if getattr(weight, "dtype", None) == torch.uint8:
+            raise TypeError(f"{name} is uint8, as MXFP4 is, so {prefix}scales must be given")
+        check_tensor(name, weight, like=x)
+    else:
+        _check_dtype(name, weight, (torch.uint8,), "the dtype uint8 when it has scales", x)
+        _check_dtype(f"{prefix}scales", scales, (torch.uint8,), "the dtype uint8", x)
+    shape = weight.shape
+    if len(shape) != 3 or shape[0] == 0:
+        raise ValueError(f"{name} must be [experts, out, in], with an expert at least; got {tuple(shape)}")
+    terms = shape[2] if scales is None else 2 * shape[2]
+    if scales is not None:
+        check_shape(f"{prefix}scales", scales, (*shape[:2], -(-terms // MX_BLOCK)), "one for each 32 weights")
+    if bias is not None:
+        check_tensor(f"{prefix}bias", bias, like=x)
+        check_shape(f"{prefix}bias", bias, shape[:2], "one row for each expert")
+    return terms
+
+
+def _check_slots(slots: int) -> None:
+    if slots > MOST_SLOTS:
+        raise ValueError(f"the tokens times k must be at most {MOST_SLOTS}; got {slots}")
+
+
+def _check_dtype(name: str, value: object, dtypes: tuple[torch.dtype, ...], what: str, like: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have {what}; got {value.dtype}")
+    if value.device != like.device:
+        raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")

@@ -1,0 +1,137 @@
+"""Routing and the experts' products in plain PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from ..activation.reference import silu_and_mul
+from ..mx.reference import mx_dequantize
+from .layout import SORTED, Order, Routing, Weights
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    *,
+    softmax_first: bool = False,
+    renormalize: bool = False,
+    experts: Tensor | None = None,
+    padding: Tensor | None = None,
+) -> Routing:
+    experts = choose(logits, k, experts, padding)
+    gates = gates_of(logits, experts, softmax_first and not renormalize)
+    return Routing(experts, gates, *sort_slots(experts, logits.shape[1]))
+
+
+def choose(logits: Tensor, k: int, chosen: Tensor | None, padding: Tensor | None) -> Tensor:
+    if chosen is None:
+        chosen = logits.detach().argsort(dim=1, descending=True, stable=True)[:, :k]
+    chosen = chosen.long()
+    routed = (chosen >= 0) & (chosen < logits.shape[1])
+    return chosen.where(routed if padding is None else routed & ~padding[:, None], -1).contiguous()
+
+
+def gates_of(logits: Tensor, experts: Tensor, over_all: bool) -> Tensor:
+    """The softmax is `over_all` experts, or over the chosen ones."""
+    routed, places = experts >= 0, experts.clamp(min=0)
+    used = routed.any(1, keepdim=True)
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32)).where(used, 0.0)
+    if over_all:
+        gates = wide.softmax(1).gather(1, places)
+    else:
+        gates = wide.gather(1, places).masked_fill(used & ~routed, -torch.inf).softmax(1)
+    return gates.where(routed, 0.0).to(logits.dtype)
+
+
+def sort_slots(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The last four fields of a `Routing`."""
+    keys = experts.flatten().long()
+    keys, gather = keys.where((keys >= 0) & (keys < count), count).sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(count + 1, device=keys.device), out_int32=True)
+    return offsets.diff(), offsets, gather.int(), gather.argsort().int()
+
+
+def grouped_matmul(
+    x: Tensor,
+    weight: Tensor,
+    experts: Tensor | Routing,
+    gates: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    activation: Activation | None = None,
+) -> Tensor:
+    order = _order(experts, len(weight))
+    experts = experts.experts if isinstance(experts, Routing) else experts
+    (tokens, k), weights = experts.shape, Weights(weight, scales, bias)
+    rows = expert_product(x.flatten(0, -2), weights, None, order, k if x.dim() == 2 else 1, SORTED)
+    rows = rows if activation is None else activation(rows)
+    results = combine(rows, gates, order, 1 if gates is None else k)
+    return results.unflatten(0, (tokens, k)) if gates is None else results
+
+
+def moe(
+    x: Tensor,
+    experts: Tensor | Routing,
+    gates: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
+    activation: Activation = silu_and_mul,
+) -> Tensor:
+    order, k = _order(experts, len(down_weight)), gates.shape[1]
+    rows = expert_product(x, Weights(gate_up_weight, gate_up_scales, gate_up_bias), None, order, k, SORTED)
+    down = Weights(down_weight, down_scales, down_bias)
+    return expert_product(activation(rows), down, gates, order, SORTED, k)
+
+
+def expert_product(
+    x: Tensor, weights: Weights, gates: Tensor | None, order: Order, source: int, destination: int
+) -> Tensor:
+    """`source` is the slots for each row of `x`, and `destination` those for each row of the result."""
+    rows, (weight, scales, bias) = spread(x, order, source), weights
+    if scales is not None:
+        weight = mx_dequantize(weight, scales, format="mxfp4", dtype=x.dtype)
+    if x.is_meta or is_compiling():  # The counts cannot be read.
+        places = torch.arange(len(rows), device=x.device, dtype=torch.int32)
+        owners = torch.searchsorted(order.offsets[1:-1], places, right=True)
+        routed = (places < order.offsets[-1])[:, None]
+        results = (weight[owners] @ rows.where(routed, 0.0)[:, :, None]).squeeze(2)
+        results = _biased(results, None if bias is None else bias[owners]).where(routed, 0.0)
+    else:
+        *groups, padding = rows.tensor_split(order.offsets[1:].tolist())
+        biases = [None] * len(weight) if bias is None else bias.unbind()
+        parts = list(map(_biased, map(functional.linear, groups, weight.unbind()), biases))
+        results = functional.pad(torch.cat(parts), (0, 0, 0, len(padding)))
+    return results if destination == SORTED else combine(results, gates, order, destination)
+
+
+def spread(x: Tensor, order: Order, source: int) -> Tensor:
+    """The sorted rows."""
+    return x if source == SORTED else x.index_select(0, order.gather // source)
+
+
+def combine(rows: Tensor, gates: Tensor | None, order: Order, slots: int) -> Tensor:
+    """The weighted sums of each `slots` consecutive slots' sorted rows."""
+    routed = (order.scatter < order.offsets[-1])[:, None]
+    terms = rows.index_select(0, order.scatter).where(routed, 0.0)
+    if gates is not None:
+        terms = terms * gates.reshape(-1, 1).where(routed, 0.0)
+    return torch.unflatten(terms, 0, (len(terms) // slots, slots)).sum(1).to(rows.dtype)
+
+
+def _order(experts: Tensor | Routing, count: int) -> Order:
+    return Order(*(experts if isinstance(experts, Routing) else sort_slots(experts, count))[-3:])
+
+
+def _biased(results: Tensor, bias: Tensor | None) -> Tensor:
+    return results if bias is None else (results + bias).to(results.dtype)

@@ -1,0 +1,86 @@
+"""The way of accelerators, with the functions that `cpu` describes. The host never learns the counts."""
+
+import torch
+from torch import Tensor
+
+from ...hardware import describe
+from ...runtime.plan import VECTOR_BYTES
+from .._routine import run_plan
+from . import triton_products, triton_routing, triton_rows
+from .layout import SORTED, Order, Weights
+
+MOST_BLAS_GROUPS = 1023
+
+
+def choose(logits: Tensor, *args: object) -> tuple[Tensor, Tensor]:
+    results: tuple[Tensor, Tensor] = run_plan(triton_routing.choose, logits, *args)
+    return results
+
+
+def logits_gradient(grad: Tensor, logits: Tensor, experts: Tensor, over_all: bool) -> Tensor:
+    result: Tensor = run_plan(triton_routing.logits_gradient, grad, logits, experts, over_all)
+    return result
+
+
+def sort_slots(experts: Tensor, count: int) -> tuple[Tensor, ...]:
+    results: tuple[Tensor, ...] = run_plan(triton_routing.sort_slots, experts, count)
+    return results
+
+
+def multiply(
+    x: Tensor,
+    source: int,
+    weights: Weights,
+    order: Order,
+    *,
+    transposed: bool = False,
+    clears_padding: bool = False,
+) -> Tensor:
+    """Unless it `clears_padding`, the rows of padding slots may be left unwritten."""
+    (weight, scales, bias), (offsets, gather, _) = weights, order
+    # Our kernel gathers and adds the bias as it goes, which is worth more than torch's lead.
+    if source == SORTED and scales is None and bias is None and _suits_blas(order, x, weight):
+        out = torch._grouped_mm(x, weight if transposed else weight.mT, offs=offsets[1:])
+        if clears_padding:
+            run_plan(triton_rows.clear_padding, out, offsets)
+        return out
+    result: Tensor = run_plan(triton_products.multiply, x, *weights, offsets, gather, source, transposed)
+    return result
+
+
+def outer_sums(left: Tensor, right: Tensor, order: Order) -> Tensor:
+    if _suits_blas(order, left, right):
+        return torch._grouped_mm(left.T, right, offs=order.offsets[1:])
+    result: Tensor = run_plan(triton_products.outer_sums, left, right, order.offsets)
+    return result
+
+
+def combine(rows: Tensor, gates: Tensor | None, order: Order, slots: int) -> Tensor:
+    result: Tensor = run_plan(triton_rows.combine, rows, gates, order.offsets, order.scatter, slots)
+    return result
+
+
+def weigh(
+    rows: Tensor,
+    d_rows: Tensor | None,
+    extra: Tensor | None,
+    gates: Tensor,
+    order: Order,
+    weighs_rows: bool,
+    weighs_gradient: bool,
+) -> tuple[Tensor | None, Tensor]:
+    args = rows, d_rows, extra, gates, order.offsets, order.gather, weighs_rows, weighs_gradient
+    results = run_plan(triton_rows.weigh, *args)
+    return results if weighs_rows else (None, results)  # type: ignore[no-any-return]
+
+
+def _suits_blas(order: Order, rows: Tensor, other: Tensor) -> bool:
+    """Whether torch's grouped product is the faster one, and takes these operands."""
+    tiles, experts = describe(rows.device).grouped, order.offsets.shape[0] - 1
+    if tiles.blas_rows is None or order.gather.shape[0] < tiles.blas_rows * experts:
+        return False
+    if rows.dtype != torch.bfloat16 or experts > MOST_BLAS_GROUPS or not rows.is_contiguous():
+        return False
+    is_dense = other.is_contiguous() or (other.dim() == 3 and other.mT.is_contiguous())
+    sizes = (size * rows.element_size() for size in (rows.shape[1], *other.shape[1:]))
+    return is_dense and not any(size % VECTOR_BYTES for size in (*sizes, rows.data_ptr(), other.data_ptr()))

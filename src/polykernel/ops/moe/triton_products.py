@@ -1,0 +1,94 @@
+"""Plans for the experts' products."""
+
+import math
+
+import torch
+
+from ...hardware import describe, plan_grid, plan_grouped, plan_product
+from ...hardware.tiling import ceil_power_of_two
+from ...runtime.plan import Buffer, Plan
+from ...runtime.triton_launch import launch
+from . import triton_product_kernels as kernels
+from .layout import SORTED
+
+MOST_SCANNED = 256
+
+
+def multiply(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer,
+    scales: Buffer | None,
+    bias: Buffer | None,
+    offsets: Buffer,
+    gather: Buffer,
+    source: int,
+    transposed: bool,
+) -> list[Buffer]:
+    chip, slots, (experts, width, terms) = describe(plan.device), gather.shape[0], weight.shape
+    if scales is not None or weight.strides[1] != 1:
+        weight = plan.unit_stride(weight)
+    strides = weight.strides[1:]
+    if scales is not None:
+        terms *= 2
+    if transposed:
+        width, terms, strides = terms, width, strides[::-1]
+    product = plan_grouped(
+        chip,
+        rows_per_expert=slots / experts,
+        width=width,
+        element_bytes=x.dtype.itemsize,
+        packed=bool(scales),
+    )
+    # Each expert that has rows, and the padding, may end in a tile that is not full.
+    row_tiles = min(slots, slots // product.rows + experts + 1)
+    tiles, out = row_tiles * -(-width // product.cols), plan.empty((slots, width), x.dtype)
+    in_bf16 = x.dtype == torch.bfloat16 and chip.grouped.decodes_in_bf16
+    extras = [scales and plan.contiguous(scales), bias and plan.contiguous(bias)]
+    launch(
+        plan,
+        kernels.grouped_product,
+        grid=plan_grid(chip, tiles),
+        tile=plan_product(product),
+        stages=product.stages,
+        pointers=[plan.contiguous(x), None if source == SORTED else gather, weight, *extras, offsets, out],
+        scalars=[slots, tiles],
+        SOURCE=source,
+        EXPERTS=experts,
+        WIDTH=width,
+        TERMS=terms,
+        EXPERT_STRIDE=weight.strides[0],
+        COL_STRIDE=strides[0],
+        TERM_STRIDE=strides[1],
+        PACKS_COLS=transposed and scales is not None,
+        IN_BF16=scales is not None and in_bf16,
+        ROWS=product.rows,
+        COLS=product.cols,
+        DEPTH=product.depth,
+        SCANNED=min(ceil_power_of_two(experts + 1), MOST_SCANNED),
+        LOOPS=chip.caps_grid,
+    )
+    return [out]
+
+
+def outer_sums(plan: Plan, left: Buffer, right: Buffer, offsets: Buffer) -> list[Buffer]:
+    chip, experts, height, width = describe(plan.device), offsets.shape[0] - 1, left.shape[1], right.shape[1]
+    product = plan_grouped(chip, rows_per_expert=math.inf, width=width, element_bytes=left.dtype.itemsize)
+    tile, out = plan_product(product), plan.empty((experts, height, width), left.dtype)
+    tiles = experts * tile.count(height, width)
+    launch(
+        plan,
+        kernels.outer_sums,
+        grid=plan_grid(chip, tiles),
+        tile=tile,
+        stages=product.stages,
+        pointers=[plan.contiguous(left), plan.contiguous(right), offsets, out],
+        scalars=[tiles],
+        HEIGHT=height,
+        WIDTH=width,
+        ROWS=product.rows,
+        COLS=product.cols,
+        DEPTH=product.depth,
+        LOOPS=chip.caps_grid,
+    )
+    return [out]

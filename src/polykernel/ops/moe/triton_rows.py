@@ -1,0 +1,96 @@
+"""Plans for the kernels that move sorted rows and weigh them."""
+
+from ...hardware import Tile, describe, plan_grid, plan_rows
+from ...hardware.tiling import ceil_power_of_two
+from ...runtime.plan import Buffer, Plan
+from ...runtime.triton_launch import launch
+from . import triton_row_kernels as kernels
+
+THREAD_ELEMENTS = 8
+MOST_COLS = 1024
+SLOTS_AT_ONCE = 4
+
+
+def combine(
+    plan: Plan, rows: Buffer, gates: Buffer | None, offsets: Buffer, scatter: Buffer, slots: int
+) -> list[Buffer]:
+    tokens, width, at_once = (
+        rows.shape[0] // slots,
+        rows.shape[1],
+        min(ceil_power_of_two(slots), SLOTS_AT_ONCE),
+    )
+    out, tile = plan.empty((tokens, width), rows.dtype), _tile(plan, rows, live_copies=2 * at_once)
+    launch(
+        plan,
+        kernels.combine,
+        grid=plan_grid(describe(plan.device), tile.count(tokens, width)),
+        tile=tile,
+        pointers=[plan.contiguous(rows), gates and plan.contiguous(gates), _routed(offsets), scatter, out],
+        scalars=[tile.count(tokens, width)],
+        WIDTH=width,
+        K=slots,
+        SLOTS=at_once,
+        COLS=tile.cols,
+    )
+    return [out]
+
+
+def weigh(
+    plan: Plan,
+    rows: Buffer,
+    d_rows: Buffer | None,
+    extra: Buffer | None,
+    gates: Buffer,
+    offsets: Buffer,
+    gather: Buffer,
+    weighs_rows: bool,
+    weighs_gradient: bool,
+) -> list[Buffer]:
+    weighed = plan.empty(rows.shape, rows.dtype) if weighs_rows else None
+    d_gates, tile = plan.empty(gates.shape, gates.dtype), _tile(plan, rows, live_copies=4)
+    inputs = [plan.contiguous(rows), d_rows, extra, plan.contiguous(gates), _routed(offsets), gather]
+    launch(
+        plan,
+        kernels.weigh,
+        grid=plan_grid(describe(plan.device), rows.shape[0]),
+        tile=tile,
+        pointers=[*inputs, weighed, d_gates],
+        scalars=[rows.shape[0]],
+        WEIGHS_GRADIENT=weighs_gradient,
+        WIDTH=rows.shape[1],
+        COLS=tile.cols,
+    )
+    return [weighed, d_gates] if weighed else [d_gates]
+
+
+def clear_padding(plan: Plan, rows: Buffer, offsets: Buffer) -> list[Buffer]:
+    tile = _tile(plan, rows, live_copies=1)
+    launch(
+        plan,
+        kernels.clear_padding,
+        grid=plan_grid(describe(plan.device), rows.shape[0], per_core=8),
+        tile=tile,
+        pointers=[rows, _routed(offsets)],
+        scalars=[rows.shape[0]],
+        reads_rows=False,
+        WIDTH=rows.shape[1],
+        COLS=tile.cols,
+    )
+    return [rows]
+
+
+def _routed(offsets: Buffer) -> Buffer:
+    """The number of sorted rows that are not padding."""
+    return offsets.shifted(offsets.shape[0] - 1)
+
+
+def _tile(plan: Plan, rows: Buffer, live_copies: int) -> Tile:
+    return plan_rows(
+        describe(plan.device),
+        width=min(ceil_power_of_two(rows.shape[1]), MOST_COLS),
+        max_rows=1,
+        row_stride=0,
+        element_bytes=rows.dtype.itemsize,
+        live_copies=live_copies,
+        thread_elements=THREAD_ELEMENTS,
+    )
