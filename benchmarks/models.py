@@ -38,17 +38,22 @@ FIELDS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings"),
 )
-# The batch size, and the values of FIELDS.
+EXPERT_FIELDS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob")
+# The batch size, and the values of FIELDS and of any EXPERT_FIELDS.
 MODELS = {
     "Llama 3.2 1B": (4, ("llama", 128256, 2048, 8192, 16, 32, 8, 64, True)),
     "Qwen3 0.6B": (4, ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True)),
     "Llama 3 8B": (2, ("llama", 128256, 4096, 14336, 32, 32, 8, 128, False)),
+    "Qwen3 30B-A3B, 4 layers": (
+        4,
+        ("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, 128, False, 128, 8, 768, True),
+    ),
 }
 
 
 def build(name: str) -> tuple[torch.nn.Module, Tensor]:
     batch, values = MODELS[name]
-    config = AutoConfig.for_model(**dict(zip(FIELDS, values, strict=True)))
+    config = AutoConfig.for_model(**dict(zip(FIELDS + EXPERT_FIELDS, values, strict=False)))
     model = random_model(config, GPU, torch.bfloat16)
     return model, torch.randint(config.vocab_size, (batch, LENGTH), device=GPU)
 

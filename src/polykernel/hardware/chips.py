@@ -18,7 +18,7 @@ class Product:
 
 
 Tiers = tuple[tuple[int, Product], ...]
-"""In rising order: the average number of rows for each expert from which a product serves, and the product."""
+"""In rising order: from how many rows for each expert, on average, a product serves; and the product."""
 
 _SMALL_TIERS: Tiers = (
     (0, Product(rows=16, cols=64, depth=64, stages=2, warps=4)),

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...hardware import describe
-from ...runtime import backends
 from .._checks import check_tensor
-from .._context import autocast_dtype, backend_for, needs_reference, own_operator
+from .._context import autocast_dtype, needs_reference, own_operator
 from ..activation import silu_and_mul
 from . import checks, reference
 from .layout import SORTED, Order, Routing, Weights
