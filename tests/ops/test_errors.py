@@ -8,6 +8,8 @@ from polykernel import ops
 X, W = torch.ones(2, 8), torch.ones(8)
 HEAD, TARGET = torch.ones(5, 8), torch.tensor([0, 1])
 Q, TABLE = torch.ones(2, 3, 5, 8), torch.ones(1, 5, 8)
+FP4, BYTES = {"format": "mxfp4"}, torch.ones(2, 17, dtype=torch.uint8)
+TO_FP32 = {**FP4, "dtype": torch.float32}
 
 CASES = [
     (lambda: ops.silu([1.0]), TypeError, "x must be a tensor; got list"),
@@ -29,6 +31,20 @@ CASES = [
     (lambda: ops.swiglu(X, X[:1]), ValueError, r"up must have shape \(2, 8\)"),
     (lambda: ops.swiglu(X, X.to("meta")), ValueError, "up is on meta"),
     (lambda: ops.geglu(X, X, "erf"), ValueError, "approximate must be one of 'tanh', 'none'"),
+    (lambda: ops.clamped_swiglu(X[:, :7]), ValueError, "x must have an even last dimension, for its pairs"),
+    (lambda: ops.clamped_swiglu(X, None), TypeError, "alpha must be a number"),
+    (lambda: ops.clamped_swiglu(X, limit=-1.0), ValueError, "limit must be a number no less than 0"),
+    (lambda: ops.mx_quantize(X, format="fp4"), ValueError, "format must be one of 'mxfp4'"),
+    (lambda: ops.mx_quantize(X.to(torch.float8_e5m2), **FP4), TypeError, "x must have .* 16 bits or more"),
+    (lambda: ops.mx_quantize(X, axis=2, **FP4), ValueError, r"axis must name a dimension of shape \(2, 8\)"),
+    (lambda: ops.mx_quantize(X, axis=1.0, **FP4), TypeError, "axis must be an int"),
+    (lambda: ops.mx_quantize(X, scale_rounding="even", **FP4), ValueError, "scale_rounding must be one of"),
+    (lambda: ops.mx_quantize(X, ties="up", **FP4), ValueError, "ties must be one of"),
+    (lambda: ops.mx_dequantize(X, BYTES, **TO_FP32), TypeError, "values must have dtype torch.uint8"),
+    (lambda: ops.mx_dequantize(BYTES, None, **TO_FP32), TypeError, "scales must be a tensor"),
+    (lambda: ops.mx_dequantize(BYTES, BYTES[:, :1], **TO_FP32), ValueError, r"scales must .* \(2, 2\)"),
+    (lambda: ops.mx_dequantize(BYTES, BYTES.to("meta"), **TO_FP32), ValueError, "scales is on meta"),
+    (lambda: ops.mx_dequantize(BYTES, BYTES, dtype=torch.int8, **FP4), TypeError, "dtype must be a float"),
     (lambda: ops.rms_norm(X, W[:4]), ValueError, r"weight must have shape \(8,\)"),
     (lambda: ops.rms_norm(X, W.int()), TypeError, "weight must have a floating-point dtype"),
     (lambda: ops.rms_norm(X, W, -1.0), ValueError, "eps must be"),

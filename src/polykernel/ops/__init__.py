@@ -15,8 +15,10 @@ from .activation import (
     silu_and_mul,
     swiglu,
 )
+from .clamped import clamped_swiglu
 from .loss import LossStats, cross_entropy, linear_cross_entropy, linear_log_probs
 from .moe import Routing, grouped_matmul, moe, route
+from .mx import mx_dequantize, mx_quantize
 from .norm import add_rms_norm, layer_norm, rms_norm
 from .rope import rope
 
@@ -24,6 +26,7 @@ __all__ = [
     "LossStats",
     "Routing",
     "add_rms_norm",
+    "clamped_swiglu",
     "cross_entropy",
     "fatrelu_and_mul",
     "geglu",
@@ -40,6 +43,8 @@ __all__ = [
     "linear_log_probs",
     "moe",
     "mul_and_silu",
+    "mx_dequantize",
+    "mx_quantize",
     "rms_norm",
     "rope",
     "route",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ...runtime.plan import Buffer, Plan, Rows, contiguous_strides
+from ...runtime.plan import Buffer, Plan, Rows
 from .formats import BLOCK, Format
 
 
@@ -36,11 +36,6 @@ def shared(shape: Sequence[int], axis: int, count: int) -> tuple[int, ...]:
     return resized(shape, axis, (shape[axis] + count - 1) // count)
 
 
-def _contiguous(plan: Plan, buffer: Buffer) -> Buffer:
-    dense = buffer.strides == contiguous_strides(buffer.shape)
-    return buffer if dense else plan._copy(buffer, range(len(buffer.shape)))
-
-
 def work_of(plan: Plan, element: Format, axis: int, numbers: Buffer, values: Buffer, scales: Buffer) -> Work:
     outer, length, inner = prod(numbers.shape[:axis]), numbers.shape[axis], prod(numbers.shape[axis + 1 :])
     buffers = numbers, values, scales
@@ -48,7 +43,7 @@ def work_of(plan: Plan, element: Format, axis: int, numbers: Buffer, values: Buf
     # Where the matrix's rows are the tensor's own, they may lie apart.
     own_rows = axis == len(numbers.shape) - (2 if inner > 1 else 1)
     matrices = [
-        plan.rows(buffer) if own_rows else Rows(_contiguous(plan, buffer), width)
+        plan.rows(buffer) if own_rows else Rows(plan.contiguous(buffer), width)
         for buffer, width in zip(buffers, widths, strict=True)
     ]
     if inner > 1:

@@ -8,25 +8,12 @@ import torch
 from torch import Tensor
 
 from ...runtime import backends
-from ...runtime.plan import Buffer, Plan, buffer_of
-from ...runtime.program import build_program, signature_anywhere
+from ...runtime.plan import Buffer, Plan
 from .._context import backend_for, needs_pytorch_operators
 from .._procedure import Procedure
-from .._routine import new_cache, remember
+from .._routine import run_plan
 from .formats import BLOCK, FORMATS
 from .layout import resized, shared, work_of
-
-_PROGRAMS = new_cache()
-
-
-def run_plan(planner: Any, *args: Any) -> Any:
-    key = planner, signature_anywhere(args, backends.forced)
-    program = _PROGRAMS.get(key)
-    if program is None:
-        plan = Plan(args[0].device, len(args))
-        buffers = [buffer_of(slot, arg) if isinstance(arg, Tensor) else arg for slot, arg in enumerate(args)]
-        program = remember(_PROGRAMS, key, build_program(plan, planner(plan, *buffers), unwrap=True))
-    return program(*args)
 
 
 def has_kernel(dtype: torch.dtype, *tensors: Tensor) -> bool:
