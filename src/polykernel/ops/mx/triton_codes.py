@@ -36,16 +36,18 @@ def encode(
     LARGEST: tl.constexpr,
     AWAY: tl.constexpr,
 ) -> tl.tensor:
-    """The codes of `x` under the scales `byte`. They are zero where the scale is NaN."""
-    size = tl.minimum(_bits(tl.abs(x) * _float((254 - byte) << 23)), LARGEST)
+    """The codes of `x` under the scales `byte`, in the low bytes. They are zero where the scale is NaN."""
+    # All ones or zero. A mask that a block shares is cheaper than a choice for each element.
+    finite = (byte - NAN_SCALE) >> 8
+    ceiling, inverse = (LARGEST + ((byte - 127) << 23)) & finite, ((254 - byte) << 23) & finite
+    size = _bits(_float(tl.minimum(size_of(x), ceiling)) * _float(inverse))
     if AWAY:  # It lifts a tie, and takes nothing else past one.
         size |= 1
     # Adding a number whose last place is the element's does the rounding, for subnormal elements too. That
     # number's own low bits count the codes below the exponent, so the sum's low bits are the code.
     field = tl.maximum(size >> 23, 128 - BIAS)
     anchor = field * (2**23 + 2**MANTISSA) + ((23 - MANTISSA) * 2**23 - (128 - BIAS) * 2**MANTISSA)
-    code = _bits(_float(size) + _float(anchor)) | ((_bits(x) >> 31) & 2 ** (BITS - 1))
-    return code & tl.where(byte == NAN_SCALE, 0, 2**BITS - 1)
+    return _bits(_float(size) + _float(anchor)) | ((_bits(x) >> (32 - BITS)) & (finite & 2 ** (BITS - 1)))
 
 
 @triton.jit
