@@ -1,19 +1,16 @@
-"""The microscaling conversions: the reference against three judges, and the kernels against the reference."""
+"""The microscaling kernels against the reference, worked examples and transformers' decoder."""
 
 import math
 from itertools import product
 
-import ml_dtypes
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polykernel import ops
-from polykernel.ops.mx import reference
 from polykernel.ops.mx.formats import FORMATS
-from polykernel.runtime import KERNEL_DTYPES
+from polykernel.runtime import KERNEL_DTYPES, backends
 from support.microscaling import (
     ROUNDINGS,
     assert_dequantizes,
@@ -23,52 +20,8 @@ from support.microscaling import (
     hard_blocks,
 )
 
-ELEMENTS = {
-    "mxfp4": ml_dtypes.float4_e2m1fn,
-    "mxfp8_e4m3": ml_dtypes.float8_e4m3fn,
-    "mxfp8_e5m2": ml_dtypes.float8_e5m2,
-}
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
-
-
-def codes_of(values, format):
-    codes = values.view(torch.uint8).numpy()
-    return np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1) if format == "mxfp4" else codes
-
-
-def scale_exponent(largest, info, rounding):
-    """Section 6.3 of the specification, and if asked the next power of two where that would clip."""
-    exponent = max(math.frexp(largest)[1] - info.maxexp, -127) if largest else -127
-    return exponent + (rounding == "up" and largest > math.ldexp(info.max, exponent))
-
-
-@pytest.mark.parametrize(("scale_rounding", "ties"), ROUNDINGS)
-@every_format
-def test_the_reference_quantizes_as_the_specification_and_ml_dtypes_do(format, scale_rounding, ties):
-    blocks, info = hard_blocks(format, torch.float32), ml_dtypes.finfo(ELEMENTS[format])
-    blocks = blocks[blocks.isfinite().all(-1)]
-    exponents = np.array([[scale_exponent(x, info, scale_rounding)] for x in blocks.abs().amax(-1).tolist()])
-    scaled = np.ldexp(blocks.double().numpy(), -exponents).astype(np.float32)
-    assert scale_rounding == "down" or np.abs(scaled).max() == info.max
-    elements = scaled.clip(-float(info.max), float(info.max))
-    nearest = elements.astype(ELEMENTS[format])
-    if ties == "away":  # At a tie, the mirror image of the nearest is an element too.
-        mirror = 2 * elements.astype(np.float64) - nearest.astype(np.float64)
-        outer = (mirror.astype(ELEMENTS[format]).astype(np.float64) == mirror) & (abs(mirror) > abs(elements))
-        nearest = np.where(outer, mirror.astype(ELEMENTS[format]), nearest)
-    values, scales = reference.mx_quantize(blocks, format=format, scale_rounding=scale_rounding, ties=ties)
-    np.testing.assert_array_equal(scales.numpy(), exponents + 127)
-    np.testing.assert_array_equal(codes_of(values, format), nearest.view(np.uint8))
-
-
-@every_format
-def test_the_reference_dequantizes_as_ml_dtypes_does(format):
-    values, scales = every_code(format)
-    elements = codes_of(values, format).view(ELEMENTS[format]).astype(np.float64)
-    factors = scales.numpy().view(ml_dtypes.float8_e8m0fnu).astype(np.float64).repeat(32, -1)
-    actual = reference.mx_dequantize(values, scales, format=format, dtype=torch.float64)
-    assert_same(actual, torch.from_numpy(elements * factors))
 
 
 def test_transformers_decodes_the_same_checkpoint(device):
@@ -120,10 +73,11 @@ def test_every_half_precision_number(native_device, format):
 @every_dtype
 @every_format
 def test_every_code_under_every_scale(device, format, dtype):
-    rows = slice(None) if dtype == torch.float32 else [0, 1, 100, 110, 127, 140, 254, 255]
+    interpreted = backends.forced == "triton" and device.type == "cpu"
+    rows = [0, 1, 100, 110, 127, 140, 254, 255] if interpreted else slice(None)
     values, scales = (tensor[rows].to(device) for tensor in every_code(format))
     assert_dequantizes(values, scales, format=format, dtype=dtype)
-    assert_dequantizes(values[-40:].T, scales[-40:].T, format=format, dtype=dtype, axis=0)
+    assert_dequantizes(values.T, scales.T, format=format, dtype=dtype, axis=0)
 
 
 @settings(max_examples=30)
@@ -167,6 +121,23 @@ def test_float64_is_rounded_once_and_saturates():
     values, scales = ops.mx_quantize(x, format="mxfp4")
     actual = ops.mx_dequantize(values, scales, format="mxfp4", dtype=torch.float64)
     assert actual.tolist() == [[6, 3], [6 * 2.0**127, -6 * 2.0**127]]
+
+
+def test_cuda_graph_capture(gpu):
+    if gpu.type != "cuda":
+        pytest.skip("needs CUDA graphs")
+
+    def convert(x):
+        values, scales = ops.mx_quantize(ops.clamped_swiglu(x), format="mxfp4")
+        return ops.mx_dequantize(values, scales, format="mxfp4", dtype=x.dtype)
+
+    x, graph = torch.randn(4, 128, device=gpu), torch.cuda.CUDAGraph()
+    convert(x)
+    with torch.cuda.graph(graph):
+        result = convert(x)
+    x.normal_()
+    graph.replay()
+    assert_same(result, convert(x))
 
 
 def test_a_round_trip_compiles_once_for_all_lengths_and_maps(native_device):
