@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from polykernel import ops
 from polykernel.ops.catalogue import Maker
 from polykernel.ops.moe import reference
-from polykernel.ops.mx import reference as mx
 from support import accuracy
 
 NAN, INF = float("nan"), float("inf")
@@ -190,7 +189,7 @@ def test_every_mxfp4_code_is_decoded_exactly(device, dtype, tokens):
     scales = scales.view(1, 2, 8).mT
     x = torch.eye(64, dtype=dtype, device=device)[torch.randperm(64)[:tokens]].requires_grad_()
     experts = torch.zeros(tokens, 1, dtype=torch.int64, device=device)
-    weight = mx.mx_dequantize(pairs, scales, format="mxfp4", dtype=dtype)[0]
+    weight = ops.mx_dequantize(pairs, scales, format="mxfp4", dtype=dtype)[0]
     out = ops.grouped_matmul(x, pairs, experts, scales=scales)[:, 0]
     upstream = torch.eye(8, dtype=dtype, device=device).repeat(5, 1)[:tokens]
     actual, expected = (out, *torch.autograd.grad(out, x, upstream)), (x @ weight.T, upstream @ weight)
@@ -199,7 +198,7 @@ def test_every_mxfp4_code_is_decoded_exactly(device, dtype, tokens):
 
 def test_a_scale_of_nan_spoils_its_own_result(device):
     make = Maker(device, torch.bfloat16)
-    pairs, scales = mx.mx_quantize(make(1, 4, 64), format="mxfp4")
+    pairs, scales = ops.mx_quantize(make(1, 4, 64), format="mxfp4")
     scales[0, 2, 1] = 255
     out = ops.grouped_matmul(make(1, 64), pairs, make.integers(1, 1, 1), scales=scales)
     assert out.isnan().flatten().tolist() == [False, False, True, False]

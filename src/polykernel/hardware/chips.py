@@ -20,18 +20,15 @@ class Product:
 Tiers = tuple[tuple[int, Product], ...]
 """In rising order: from how many rows for each expert, on average, a product serves; and the product."""
 
-_SMALL_TIERS: Tiers = (
-    (0, Product(rows=16, cols=64, depth=64, stages=2, warps=4)),
-    (17, Product(rows=64, cols=64, depth=32, stages=2, warps=4)),
-)
+_MANY_ROWS = 17, Product(rows=64, cols=64, depth=32, stages=2, warps=4)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedProducts:
     """The products of a mixture of experts. The defaults fit 32 KiB of shared memory."""
 
-    plain: Tiers = _SMALL_TIERS
-    packed: Tiers = _SMALL_TIERS
+    plain: Tiers = (0, Product(rows=16, cols=64, depth=64, stages=2, warps=4)), _MANY_ROWS
+    packed: Tiers = (0, Product(rows=16, cols=64, depth=128, stages=2, warps=4)), _MANY_ROWS
     """For MXFP4 weights."""
     fp32: Product = Product(rows=32, cols=64, depth=16, stages=2, warps=4)
     decodes_in_bf16: bool = False
@@ -122,8 +119,8 @@ INTERPRETER = Chip(
     max_grid=3,
     product=Product(rows=4, cols=64, depth=32, stages=2, warps=4),
     grouped=GroupedProducts(
-        plain=((0, Product(4, 32, 32, 2, 4)), (5, Product(8, 32, 32, 2, 4))),
-        packed=((0, Product(4, 32, 32, 2, 4)), (5, Product(8, 32, 64, 2, 4))),
-        fp32=Product(rows=8, cols=32, depth=32, stages=2, warps=4),
+        plain=((0, Product(4, 32, 32, 2, 1)), (5, Product(8, 32, 32, 2, 1))),
+        packed=((0, Product(4, 32, 32, 2, 1)), (5, Product(8, 32, 64, 2, 1))),
+        fp32=Product(8, 32, 32, 2, 1),
     ),
 )

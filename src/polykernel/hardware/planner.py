@@ -120,7 +120,10 @@ def plan_grouped(
         product = replace(products.fp32, rows=min(products.fp32.rows, product.rows))
     least = SMALLEST_PACKED_SIDE if packed else SMALLEST_SIDE
     cols = min(product.cols, max(least, ceil_power_of_two(width)))
-    return replace(product, cols=cols, depth=max(product.depth, least))
+    # Deep enough that each thread has a whole 128-bit load of the taller operand that is not packed.
+    lines = product.rows if packed else max(product.rows, cols)
+    full_loads = product.warps * chip.warp_width * ACCESS_BYTES // (lines * element_bytes)
+    return replace(product, cols=cols, depth=max(product.depth, least, full_loads))
 
 
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..mx.reference import mx_dequantize
+from ..mx import mx_dequantize
 from . import reference
 from .layout import Order, Weights
 from .reference import sort_slots as sort_slots
