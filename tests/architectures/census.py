@@ -15,18 +15,20 @@ from polykernel import ops
 from polykernel.ops.normed_rope import rms_norm_rope
 from polykernel.ops.projection import Gating, project_gated
 
-KINDS = ("rms_norm", "gated_mlp", "rope")
+KINDS = ("rms_norm", "gated_mlp", "rope", "experts")
 
 # The ways into the operators that do each kind's work.
 _ENTRANCES = {
     "gated_mlp": {Gating.__call__.__code__, project_gated.__code__},
     "rope": {ops.rope.__code__, rms_norm_rope.__code__},
+    "experts": {ops.moe.__code__},
 }
 _PUBLIC = {function.__code__ for function in vars(ops).values() if inspect.isfunction(function)}
 _OPERATORS = _PUBLIC.union(*_ENTRANCES.values())
 _OPERATOR_NAMES = {code.co_name for code in _OPERATORS}  # Much quicker to look up than code.
 _RMS_NORM = re.compile(r"\w*(RMS\w*Norm\w*|T5LayerNorm)", re.IGNORECASE)
 _ROTARY = re.compile(r"\w*apply\w*_(rotary|rope)\w*")
+_EXPERTS = re.compile(r"\w*(?<!Shared)Experts")
 _GATED_PROJECTIONS = [
     *({"gate_proj", "up_proj"}, {"gate_up_proj"}, {"w1", "w3"}, {"wi_0", "wi_1"}, {"w_0", "w_1"}),
     *({"input_linear", "output_linear"}, {"Wi", "Wo"}, {"weights_in"}, {"proj_up_gate"}),
@@ -72,6 +74,9 @@ class Watch:
                 found.add(("rms_norm", path))
             if any(names <= linear for names in _GATED_PROJECTIONS):
                 found.add(("gated_mlp", path))
+            stacked = sum(weight.dim() == 3 for weight in module.parameters(recurse=False))
+            if stacked >= 2 and _EXPERTS.fullmatch(type(module).__name__):
+                found.add(("experts", path))
             if any(map(_is_rotary, codes)):
                 found.add(("rope", path))
         return found

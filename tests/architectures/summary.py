@@ -14,7 +14,12 @@ FEWEST_WITH_KERNEL, FEWEST_WITH_FUSED_LOSS, LEAST_SHARE = 135, 100, 0.9
 # A newer transformers brings types that need an entry in OVERRIDES, but never this many.
 MOST_FAILURES = 0.1
 
-_TITLES = {"rms_norm": "RMS norms", "gated_mlp": "Gated MLPs", "rope": "Rotary layers"}
+_TITLES = {
+    "rms_norm": "RMS norms",
+    "gated_mlp": "Gated MLPs",
+    "rope": "Rotary layers",
+    "experts": "Expert layers",
+}
 
 
 def figures(results):

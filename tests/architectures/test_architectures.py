@@ -104,5 +104,5 @@ def test_a_layer_that_runs_its_own_code_is_not_counted(native_device):
         return model
 
     result = examine(CASES["llama"], native_device, bf16=False, change=change)
-    assert result.layers == {"rms_norm": (4, 5), "gated_mlp": (1, 2), "rope": (1, 2)}
+    assert result.layers == {"rms_norm": (4, 5), "gated_mlp": (1, 2), "rope": (1, 2), "experts": (0, 0)}
     assert not result.fused_loss

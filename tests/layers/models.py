@@ -55,6 +55,31 @@ def causal_lm(model_type, layers=2, **options):
     )
 
 
+_MIXTURES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 24},
+    "gpt_oss": {"num_local_experts": 4, "swiglu_limit": 0.75},
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 24,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 8,
+        "q_lora_rank": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+}
+
+
+def mixture(model_type, **options):
+    """A model that sends each token to two of four experts."""
+    return causal_lm(model_type, **{"num_experts_per_tok": 2, **_MIXTURES[model_type], **options})
+
+
 def twins(model, device="cpu"):
     """The model kernelized, and a copy that is not, with weights under which every factor matters."""
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ from .kernelize import kernelize, restore
 from .mapping import register_kernel_mapping, use_kernel_mapping
 from .marks import replace_kernel_forward_from_hub, use_kernel_forward_from_hub, use_kernelized_func
 from .mode import KernelizeFallback, Mode
+from .mxfp4 import mxfp4_config
 from .published import LayerRepository, LocalLayerRepository, LockedLayerRepository
 from .report import report
 
@@ -20,6 +21,7 @@ __all__ = [
     "ROCMProperties",
     "get_kernelized_layers",
     "kernelize",
+    "mxfp4_config",
     "register_kernel_mapping",
     "replace_kernel_forward_from_hub",
     "report",

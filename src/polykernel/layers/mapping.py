@@ -10,6 +10,7 @@ from typing import Any
 
 from .built_in import BUILT_IN_LAYERS
 from .device import Device, Target, as_device
+from .experts import RoutedExperts
 from .mode import LOOKUP_ORDER, KernelizeFallback, Mode, describe_mode
 from .repository import BuiltIn, Kernel, Repository, load_kernel
 from .rewrite import MAPPED_RULES
@@ -21,7 +22,7 @@ _Table = dict[str, dict[Device | None, dict[Mode, Repository]]]
 # The built-in kernels are under None, for every device: where they have no code, the reference runs.
 _PROCESS_TABLE: _Table = {
     name: {None: {Mode.FALLBACK: BuiltIn(layer)}}
-    for name, layer in {**BUILT_IN_LAYERS, **MAPPED_RULES}.items()
+    for name, layer in {**BUILT_IN_LAYERS, "experts": RoutedExperts, **MAPPED_RULES}.items()
 }
 _TABLE: ContextVar[_Table] = ContextVar("kernel_mapping", default=_PROCESS_TABLE)
 

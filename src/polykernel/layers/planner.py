@@ -6,22 +6,25 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..recognize import ComposedNorm, Formula, Norm, Recognizer, Unrecognized, candidate_kind
+from ..recognize import ComposedNorm, Experts, Formula, Norm, Recognizer, Unrecognized, candidate_kind
 from .binding import free_slot
 from .built_in import ComposedRMSNorm
+from .experts import obstacle
 from .forwards import forward_function
 from .functions import FunctionKernels
 from .mapping import Request, is_mapped
 from .marks import Mark, functions_called_by, mark_of
 from .mode import KernelizeFallback
+from .mxfp4 import PackedExperts
 from .record import Outcome, Record
-from .repository import BuiltIn, load_kernel
+from .repository import BuiltIn, Kernel, load_kernel
 from .rewrite import Edit, Finding, Scope, children_with_overwritten_input, examine_forward
 
 _TAKEN = "the instance has a forward of its own, which would be lost"
 _UNWANTED = "the condition of its mark is false"
 _OVERWRITTEN = "its parent changes its input in place, which the kernel would save for backward"
 _COMPOSED = "it has a gate or groups, which the mapped kernel would not know of"
+_OWN_GATE = "its own gated activation runs between the products"
 
 
 def plan_model(requests: Mapping[nn.Module, Request]) -> list[Record]:
@@ -54,6 +57,8 @@ def _is_reserved(mark: Mark | None) -> bool:
 
 def _plan_layer(module: nn.Module, request: Request, recognizer: Recognizer) -> Record:
     """The replacement of the whole forward, under a name from a mark or else from recognition."""
+    if isinstance(module, PackedExperts):  # It runs the kernels by itself.
+        return Record(module, [], [])
     mark = mark_of(module)
     own_mark = mark is not None and not mark.foreign
     if mark and (own_mark or _is_reserved(mark)):
@@ -89,6 +94,8 @@ def _plan_named(module: nn.Module, name: str, request: Request, recognizer: Reco
             name,
             found.reason if isinstance(found, Unrecognized) else f"it computes {_layer_name(found)}",
         )
+    if isinstance(found, Experts):
+        return _plan_experts(module, found, kernel)
     gated = isinstance(found, ComposedNorm) and found.gate is not None
     optional = len(inspect.signature(type(module).forward).parameters) > 2 + gated
     reason = f"only for calls with {'an input and a gate' if gated else 'one argument'}" if optional else ""
@@ -112,6 +119,15 @@ def _plan_functions(module: nn.Module, plan: Record, request: Request) -> None:
             plan.add(Outcome(mark.name, True, str(kernel), built_in=False))
             kernels.append((function, kernel))
     plan.recipe = FunctionKernels(tuple(kernels)) if kernels else None
+
+
+def _plan_experts(module: nn.Module, found: Experts, kernel: Kernel) -> Record:
+    if reason := obstacle(module, found):
+        return _skip(module, found.kind, reason)
+    reason = _OWN_GATE if found.gated and found.gate is None else ""
+    fused = found.gate.activations if found.gate else ()
+    notes = [(name, "fused into the gated product") for name, _ in fused]
+    return Record(module, [Outcome(found.kind, True, reason)], notes, formula=found, recipe=kernel)
 
 
 def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], request: Request) -> None:

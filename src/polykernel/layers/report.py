@@ -4,9 +4,11 @@ from dataclasses import astuple, dataclass
 
 from torch import nn
 
-from ..recognize import Activation, Formula, Norm, facts_hold
+from ..recognize import Activation, Experts, Formula, Norm, facts_hold
 from ..runtime import KERNEL_DTYPES, Choice, choose_backend
+from .experts import obstacle
 from .kernelize import require_module
+from .mxfp4 import PackedExperts
 from .placement import Placement, placements
 from .record import Outcome, Record, record_of
 
@@ -46,6 +48,10 @@ def report(model: nn.Module) -> Report:
             notes.setdefault(module._modules.get(name), {})[note] = None
     result = Report([], [])
     for path, module in model.named_modules():
+        if isinstance(module, PackedExperts):
+            choice = _choose(Outcome("experts", True), None, places[module])
+            reason = "; ".join(filter(None, ("its weights stay in MXFP4", choice.reason)))
+            result.replaced.append(Entry(path, "experts", choice.backend, reason))
         for outcome in records[module].outcomes if module in records else ():
             lapse = lapse_of(module, records[module]) if outcome.replaced else outcome.reason
             lapse = lapse or records[module].lapses.get(outcome.kind)
@@ -68,7 +74,7 @@ def lapse_of(module: nn.Module, record: Record) -> str | None:
         return "the forward of its class has changed since kernelize"
     if record.formula is not None and not facts_hold(module, record.formula):
         return "its settings have changed since kernelize"
-    return None
+    return obstacle(module, record.formula) if isinstance(record.formula, Experts) else None
 
 
 def _choose(outcome: Outcome, formula: Formula | None, placement: Placement) -> Choice:

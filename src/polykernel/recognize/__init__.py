@@ -2,13 +2,14 @@
 
 from .attributes import facts_hold, read
 from .composition import compose
-from .formulas import Activation, ComposedNorm, Formula, Norm, Rope, Unrecognized
+from .formulas import Activation, ComposedNorm, Experts, Formula, Norm, Rope, Unrecognized
 from .recognizer import Recognizer, candidate_kind
 from .rotation import rotate, standard_table
 
 __all__ = [
     "Activation",
     "ComposedNorm",
+    "Experts",
     "Formula",
     "Norm",
     "Recognizer",

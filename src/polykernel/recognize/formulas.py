@@ -1,7 +1,7 @@
 """What recognition finds. Each result also says for which calls it was shown to hold."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -82,6 +82,32 @@ class ComposedNorm(Norm):
     gates_input: bool = False  # Whether the gate comes before the norm.
     # The result's dtype for each confirmed (input, weight) and (input, weight, gate).
     results: Mapping[tuple[torch.dtype, ...], torch.dtype] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(Formula):
+    """The gated activation between an expert's products. `operator` is a name in `ops`."""
+
+    kind: str = "gate"
+    operator: str
+    options: Mapping[str, float]
+    # The submodules that it calls, and the operator that each of them was found to compute.
+    activations: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Formula):
+    """A layer of routed experts. `tensors` names its two weights, and then their biases if it has any."""
+
+    kind: str = "experts"
+    tensors: tuple[str, ...]
+    gated: bool
+    transposed: bool
+    # The function behind `_apply_gate`, and what it computes if that is known.
+    method: Callable[..., Any] | None
+    gate: Gate | None = None
+    # The values of the config's `experts_implementation` under which the module computes this.
+    implementations: tuple[str | None, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,25 +14,30 @@ from .activations import match_activation
 from .attributes import Reads, read, summarize
 from .composed_norms import match_composed_norm
 from .conditions import isolated
+from .experts import holds_experts, match_experts
 from .formulas import Activation, Formula, Norm, Path, Refusal, Rope, Unrecognized
 from .meanings import ROW_OPERATIONS
 from .norms import match_norm
 from .probe import Probe, own_tensors
-from .purity import require_pure
+from .purity import is_constant, require_pure
 from .registries import with_checked_registries
 from .rope import match_rope
 
 Result = TypeVar("Result")
 
 _TORCH_CANDIDATES = ("torch.nn.modules.activation", "torch.nn.modules.normalization")
+_BOOKKEEPING = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_polykernel"}
+_BOOKKEEPING |= {"_replicate_for_data_parallel"}
 
 
 def candidate_kind(module: nn.Module) -> str | None:
-    """What the module might be, or None if it cannot be a norm or an activation.
+    """What the module might be, or None if it cannot be a norm, an activation or a layer of experts.
 
     The class's name only labels a layer that turns out to be unrecognised. It never gets one replaced.
     """
     cls = type(module)
+    if holds_experts(module):
+        return "experts"
     if cls.__module__.startswith("torch.") and cls.__module__ not in _TORCH_CANDIDATES:
         return None
     name, tensors = cls.__name__.lower(), own_tensors(module).values()
@@ -55,6 +60,8 @@ class Recognizer:
 
     def layer(self, module: nn.Module) -> Formula | Unrecognized:
         """What the forward of the module's class computes when it is given one tensor, or that and a gate."""
+        if holds_experts(module):
+            return self._experts(module)
         width = _width(module)
         findings = self._layers.setdefault((type(module), width), [])
         finding = next((finding for finding in findings if finding.covers(module)), None)
@@ -93,6 +100,21 @@ class Recognizer:
             return match_rope(call, rotated=len(names) - 2)
 
         return self._once((Rope, function, names, extra, *options.items()), match)
+
+    def _experts(self, module: nn.Module) -> Formula | Unrecognized:
+        children = {
+            name: self.layer(child) if candidate_kind(child) == "activation" else None
+            for name, child in module.named_children()
+        }
+        activations = {name: f.operator for name, f in children.items() if isinstance(f, Activation)}
+        # Layers are alike if all that is set on them is, besides what every module has.
+        settings = [
+            (name, type(value), value if is_constant(value) else id(value))
+            for name, value in vars(module).items()
+            if name not in _BOOKKEEPING
+        ]
+        key = (type(module), *children, *activations.items(), *settings)
+        return self._once(key, partial(match_experts, module, activations))
 
     def _once(self, key: Hashable, match: Callable[[], Result]) -> Result | Unrecognized:
         if key not in self._functions:

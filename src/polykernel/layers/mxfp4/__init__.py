@@ -1,0 +1,21 @@
+"""Loading GPT-OSS checkpoints in MXFP4 so that their experts stay packed."""
+
+from typing import Any
+
+from .experts import PackedExperts
+
+__all__ = ["PackedExperts", "mxfp4_config"]
+
+
+def mxfp4_config() -> Any:
+    """The `quantization_config` with which `from_pretrained` runs an MXFP4 checkpoint on these kernels.
+
+    The experts keep the checkpoint's own bytes, on any device, and `save_pretrained` writes them back.
+    """
+    try:
+        from .quantizer import Mxfp4Config
+    except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
+        raise ImportError("mxfp4_config needs transformers: pip install 'polykernel[models]'") from error
+    return Mxfp4Config()
