@@ -1,0 +1,92 @@
+"""Reading a SPIR-V binary's kernels and their parameters.
+
+Drivers trust both the binary and the arguments, and some crash on either, so this comes first.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .errors import SpirvError
+
+MAGIC, HEADER_WORDS = 0x07230203, 5
+ENTRY_POINT, TYPE_INT, TYPE_FLOAT, TYPE_POINTER, UNTYPED_POINTER = 15, 21, 22, 32, 4417
+FUNCTION, PARAMETER, FUNCTION_END, CALL = 54, 55, 56, 57
+FEWEST_OPERANDS = {
+    **dict.fromkeys((TYPE_FLOAT, UNTYPED_POINTER, PARAMETER), 2),
+    **dict.fromkeys((ENTRY_POINT, TYPE_INT, TYPE_POINTER, FUNCTION, CALL), 3),
+}
+KERNEL_MODEL = 6
+
+POINTER, LOCAL, UNSUPPORTED = "pointer", "local memory", "unsupported"
+# By storage class: constant, work-group, global and generic memory.
+POINTER_KINDS = {0: POINTER, 4: LOCAL, 5: POINTER, 8: POINTER}
+
+
+@dataclass
+class _Contents:
+    entries: dict[str, int] = field(default_factory=dict)
+    types: dict[int, str] = field(default_factory=dict)
+    functions: dict[int, list[str]] = field(default_factory=dict)
+    called: set[int] = field(default_factory=set)
+
+
+def read_kernels(binary: bytes, label: str) -> dict[str, tuple[str, ...]]:
+    """Each kernel's parameters: POINTER, LOCAL, a scalar such as "i32" or "f32", or UNSUPPORTED."""
+    if not binary:
+        raise SpirvError("ZE_RESULT_ERROR_INVALID_SIZE", f"{label} is empty")
+    try:
+        found = _read(binary)
+    except ValueError as error:
+        raise SpirvError("ZE_RESULT_ERROR_MODULE_BUILD_FAILURE", f"{label} {error}") from None
+    return {name: tuple(found.functions[function]) for name, function in found.entries.items()}
+
+
+def instructions(binary: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Each instruction's opcode and operands."""
+    if not struct.pack("<I", MAGIC).startswith(binary[:4]):
+        raise ValueError(f"is not SPIR-V: it starts with {binary[:8]!r}")
+    if len(binary) % 4 or len(binary) <= 4 * HEADER_WORDS:
+        raise ValueError(f"is truncated: it has {len(binary)} bytes")
+    words, place = struct.unpack(f"<{len(binary) // 4}I", binary), HEADER_WORDS
+    while place < len(words):
+        length, opcode = divmod(words[place], 2**16)
+        if length <= FEWEST_OPERANDS.get(opcode, 0):
+            raise ValueError(f"is damaged: the instruction at byte {4 * place} is too short")
+        if place + length > len(words):
+            raise ValueError(f"is truncated: it ends inside the instruction at byte {4 * place}")
+        yield opcode, words[place + 1 : place + length]
+        place += length
+
+
+def _read(binary: bytes) -> _Contents:
+    found, opcode = _Contents(), None
+    parameters: list[str] = []
+    for opcode, operands in instructions(binary):
+        if opcode == ENTRY_POINT and operands[0] == KERNEL_MODEL:
+            found.entries[_text(operands[2:])] = operands[1]
+        elif opcode == TYPE_INT and operands[1] in (8, 16, 32, 64):
+            found.types[operands[0]] = f"i{operands[1]}"
+        elif opcode == TYPE_FLOAT and operands[1:] in (
+            (16,),
+            (32,),
+            (64,),
+        ):  # With no encoding, it is IEEE's.
+            found.types[operands[0]] = f"f{operands[1]}"
+        elif opcode in (TYPE_POINTER, UNTYPED_POINTER):
+            found.types[operands[0]] = POINTER_KINDS.get(operands[1], UNSUPPORTED)
+        elif opcode == FUNCTION:
+            parameters = found.functions[operands[1]] = []
+        elif opcode == PARAMETER:
+            parameters.append(found.types.get(operands[0], UNSUPPORTED))
+        elif opcode == CALL:
+            found.called.add(operands[2])
+    if opcode != FUNCTION_END or not found.functions.keys() >= {*found.called, *found.entries.values()}:
+        raise ValueError("is truncated: it ends before its last function does")
+    if not found.entries:
+        raise ValueError("has no compute kernel")
+    return found
+
+
+def _text(words: tuple[int, ...]) -> str:
+    return struct.pack(f"<{len(words)}I", *words).partition(b"\0")[0].decode(errors="replace")
