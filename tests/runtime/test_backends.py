@@ -40,7 +40,7 @@ def test_unknown_and_absent_backends():
     with pytest.raises(ValueError, match="triton, cpu, sycl, reference"), polykernel.use_backend("cuda"):
         pass
     with pytest.raises(RuntimeError, match="SYCL"), polykernel.use_backend("sycl"):
-        pass
+        ops.silu(torch.ones(2))
 
 
 def test_use_backend_nests_and_survives_an_exception(device):

@@ -59,10 +59,11 @@ def _show(console: Console, found: Verification) -> None:
     console.print(table)
 
     console.print()
-    for reason in dict.fromkeys(verdict.reason for verdict in found.verdicts if verdict.reason):
-        console.print(
-            f"NOT CHECKED where the backend is the reference: {reason}", style="yellow", soft_wrap=True
+    for backend, reason in dict.fromkeys((v.backend, v.reason) for v in found.verdicts if v.reason):
+        lead = (
+            "NOT CHECKED where the backend is the reference" if backend == "reference" else "Triton stood in"
         )
+        console.print(f"{lead}: {reason}", style="yellow", soft_wrap=True)
     for verdict in found.verdicts:
         for label, failure in verdict.failures.items():
             line = f"FAILED {verdict.operator}, {verdict.dtype}, {label!r}: {failure}"

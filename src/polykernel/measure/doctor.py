@@ -28,7 +28,7 @@ EXTRAS = {
 class Operator:
     backend: str
     reason: str
-    """Why the backend is the reference."""
+    """Why the backend stands in for another."""
     error: str | None
     """How a small call, forward and backward, failed or disagreed with the reference."""
 
@@ -96,7 +96,7 @@ def _examine(device: torch.device, progress: Progress) -> Device:
 def _try(entry: Entry, device: torch.device) -> Operator:
     dtype = DTYPES[default_dtype(device)]
     own = entry.name in own_operators(device)
-    choice = Choice("vendor") if own else choose_backend(device, [dtype])
+    choice = Choice("vendor") if own else choose_backend(device, [dtype], entry.name)
     try:
         make, workload = Maker(device, dtype), entry.workloads["token"][0]
         sample = workload.build(make)

@@ -62,9 +62,11 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return None
 
 
-def backend_for(forced: str | None, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
+def backend_for(
+    forced: str | None, device: torch.device, dtypes: tuple[torch.dtype, ...], operator: str = ""
+) -> str:
     """`forced` is an argument so that a compiled graph is guarded on it."""
-    return backends.choose_backend(device, dtypes).backend
+    return backends.choose_backend(device, dtypes, operator).backend
 
 
 # What torch.compiler.assume_constant_result does, without importing the compiler.

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 class _Route(NamedTuple):
     """How differentiable calls of one layout run."""
 
-    backend: str
+    backward_backend: str
     forward: Program
     constant_outputs: tuple[int, ...]
     backwards: dict[Hashable, Program]
@@ -51,6 +51,9 @@ class Dispatcher(Generic[Result]):
             operator.backward_outputs,
         )
         _library.differentiate(self.traced, self._traced_gradients, self._save_traced)
+        if operator.sycl_source:
+            backends.sycl_sources[operator.name] = operator.sycl_source
+            _library.register(self.traced, "XPU", self._run_traced)
 
     def call(self, *args: Any) -> Result:
         if is_compiling() or intercepted():
@@ -66,7 +69,8 @@ class Dispatcher(Generic[Result]):
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if any(tensor.numel() == 0 for tensor in tensors) or not self.operator.kernels_accept(*args):
             return "reference"
-        return backend_for(backends.forced, tensors[0].device, tuple(tensor.dtype for tensor in tensors))
+        dtypes = tuple(tensor.dtype for tensor in tensors)
+        return backend_for(backends.forced, tensors[0].device, dtypes, self.operator.name)
 
     def _prepare(self, args: tuple[Any, ...]) -> Callable[..., Result]:
         """Check and plan a layout that has not been seen, so that its next call need do neither."""
@@ -79,6 +83,7 @@ class Dispatcher(Generic[Result]):
         if own is None and backend != "reference":
             call = self.forward.program(backend, args)
             if is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+                backend = backends.backward_backend(backend, args[0].device)
                 call = partial(self._apply, _Route(backend, call, self.operator.constant_outputs(*args), {}))
         if not _addressable(args):
             return call
@@ -105,7 +110,8 @@ class Dispatcher(Generic[Result]):
             if program is None:
                 if all(grad is None for grad in grads):
                     return (None,) * (1 + len(needs))
-                program = self.backward_for(route.backend, grads, tensors) or partial(self._learn, route, key)
+                program = self.backward_for(route.backward_backend, grads, tensors)
+                program = program or partial(self._learn, route, key)
             gradients = differentiate(program, grads, (tensors, options), needs)
             return (None, *gradients) + (None,) * (len(needs) - len(gradients))
 
@@ -113,7 +119,7 @@ class Dispatcher(Generic[Result]):
 
     def _learn(self, route: _Route, key: Hashable, *args: Any) -> Any:
         """Run backward's kernels, and keep the way to them."""
-        program = self.backward.cached_program(route.backend, args)
+        program = self.backward.cached_program(route.backward_backend, args)
         return (remember(route.backwards, key, program) if key else program)(*args)
 
     def backward_for(self, backend: str, grads: Sequence[Any], saved: Sequence[Any]) -> Program | None:
@@ -168,7 +174,8 @@ class Dispatcher(Generic[Result]):
         return tuple(output.copy_(value) for output, value in zip(outputs, values, strict=True))
 
     def _save_traced(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _keep(ctx, self.choose(inputs), self.operator.save(inputs, output))
+        backend = backends.backward_backend(self.choose(inputs), inputs[0].device)
+        _keep(ctx, backend, self.operator.save(inputs, output))
         ctx.mark_non_differentiable(*(output[index] for index in self.operator.constant_outputs(*inputs)))
 
     def _run_traced_backward(self, *args: Any) -> list[Tensor]:

@@ -22,6 +22,11 @@ def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., 
     return operator
 
 
+def register(operator: Any, dispatch_key: str, implementation: Callable[..., Any]) -> None:
+    """Give a registered operator its kernel for one kind of device."""
+    _LIBRARY.impl(operator, implementation, dispatch_key)
+
+
 def differentiate(operator: Any, backward: Callable[..., Any], save: Callable[..., None]) -> None:
     """Give a registered operator its `backward(ctx, *grads)`, after `save(ctx, inputs, output)`."""
     torch.library.register_autograd(operator, backward, setup_context=save, lib=_LIBRARY)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from ..runtime.plan import Buffer, Plan
+from ..runtime.spirv.source import SyclSource
 
 Item = TypeVar("Item")
 Saved = tuple[Sequence[Tensor | None], Sequence[Any]]
@@ -27,6 +28,8 @@ class Operator(ABC):
     """Forward's arguments and results, as torch.library writes them."""
     backward_arguments: str
     """Backward's arguments, likewise. It returns a list of the gradients that were asked for."""
+    sycl_source: SyclSource | None = None
+    """Its forward's kernels for Intel GPUs, if it has any besides Triton's."""
 
     @abstractmethod
     def check(self, *args: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from ..hardware import capability, device_kind, vendor_of
 from . import cpu
+from .spirv.source import SyclSource
 
 BACKENDS = ("triton", "cpu", "sycl", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -18,33 +19,50 @@ OLDEST_NVIDIA_CAPABILITY = 80
 
 # Not thread-local: autograd recomputes checkpointed layers on its own threads, and must choose alike.
 forced: str | None = None
+# By the name of each operator that has SYCL kernels.
+sycl_sources: dict[str, SyclSource] = {}
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A backend, and the reason whenever it is the reference."""
+    """A backend, and the reason whenever it stands in for another."""
 
     backend: str
     reason: str = ""
 
 
-def choose_backend(device: torch.device, dtypes: Iterable[torch.dtype]) -> Choice:
-    """The backend for tensors of `dtypes` on `device`. Raises if `use_backend` forces one that cannot run."""
+def choose_backend(device: torch.device, dtypes: Iterable[torch.dtype], operator: str = "") -> Choice:
+    """The backend for tensors of `dtypes` on `device`. Raises if `use_backend` forces one that cannot run.
+
+    SYCL serves only some operators, and so is never chosen without the name of one.
+    """
     if forced == "reference":
         return Choice("reference", 'use_backend("reference") is in force')
     obstacles = [f"there are no kernels for {dtype}" for dtype in dtypes if dtype not in KERNEL_DTYPES]
-    backend = forced or default_backend(device)
+    if forced == "sycl" and operator not in sycl_sources:
+        obstacles.append("only the activations have SYCL kernels")
+    backend, unbuilt = forced or default_backend(device), None
+    if device.type == "xpu" and operator in sycl_sources and not (forced or obstacles):
+        unbuilt = sycl_sources[operator].missing()
+        backend = backend if unbuilt else "sycl"
     obstacle = obstacles[0] if obstacles else why_unavailable(backend, device)
     if obstacle is None:
-        return Choice(backend)
+        return Choice(backend, unbuilt or "")
     if forced and device.type != "meta":
         raise RuntimeError(f"use_backend({forced!r}) cannot run this call: {obstacle}")
-    return Choice("reference", obstacle)
+    return Choice("reference", f"{obstacle}. And {unbuilt}" if unbuilt else obstacle)
+
+
+def backward_backend(forward: str, device: torch.device) -> str:
+    """The backend that differentiates what `forward` computed. The SYCL kernels have no backward."""
+    if forward != "sycl":
+        return forward
+    return "reference" if why_unavailable("triton", device) else "triton"
 
 
 def kernel_backend(device: torch.device) -> str:
     """The backend for work that is bound to kernels already, such as the backward of a call that ran them."""
-    return forced if forced and forced != "reference" else default_backend(device)
+    return forced if forced in ("triton", "cpu") else default_backend(device)
 
 
 def default_backend(device: torch.device) -> str:
@@ -67,7 +85,9 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
     if backend == "reference":
         return None
     if backend == "sycl":
-        return "this build has no SYCL kernels; Intel GPUs use the Triton kernels"
+        if device.type != "xpu":
+            return f"the SYCL kernels are for Intel GPUs, and cannot read {device.type} tensors"
+        return next(filter(None, (source.missing() for source in sycl_sources.values())), None)
     if device.type != "cpu" and not is_triton_device(device):
         return f"there are no kernels for {device.type} tensors"
     if backend == "cpu":
@@ -91,7 +111,8 @@ def use_backend(name: str) -> Iterator[None]:
     global forced
     if name not in BACKENDS:
         raise ValueError(f"name must be one of {', '.join(BACKENDS)}; got {name!r}")
-    accelerator = torch.accelerator.current_accelerator(check_available=True) if name == "triton" else None
+    for_gpus = name in ("triton", "sycl")
+    accelerator = torch.accelerator.current_accelerator(check_available=True) if for_gpus else None
     if obstacle := why_unavailable(name, accelerator or torch.device("cpu")):
         raise RuntimeError(f"use_backend({name!r}) cannot run: {obstacle}")
     previous, forced = forced, name

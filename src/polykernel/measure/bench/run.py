@@ -95,6 +95,6 @@ def _default_rivals(device: torch.device, operators: Sequence[str]) -> Sequence[
 
 def _empty_row(entry: Entry, workload: Workload, dtype: str, direction: str, device: torch.device) -> Row:
     elements = workload.forward_elements + (workload.backward_elements if direction == BOTH else 0)
-    backend = choose_backend(device, [DTYPES[dtype]]).backend
+    backend = choose_backend(device, [DTYPES[dtype]], entry.name).backend
     moved = elements * DTYPES[dtype].itemsize + workload.fixed_bytes
     return Row(entry.name, workload.shape, dtype, direction, backend, moved)

@@ -29,7 +29,7 @@ class Verdict:
     dtype: str
     backend: str
     reason: str
-    """Why the backend is the reference."""
+    """Why the backend stands in for another."""
     samples: int
     worst: float
     """The largest error of an output or gradient, as a share of its limit."""
@@ -96,7 +96,7 @@ def _chip(device: torch.device) -> Chip | None:
 
 def _verdict(entry: Entry, dtype: str, device: torch.device) -> Verdict:
     choice, samples = (
-        choose_backend(device, [DTYPES[dtype]]),
+        choose_backend(device, [DTYPES[dtype]], entry.name),
         list(entry.samples(Maker(device, DTYPES[dtype]))),
     )
     shares, failures = [0.0], {}

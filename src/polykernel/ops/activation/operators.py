@@ -9,7 +9,7 @@ from torch import Tensor
 from ...runtime.plan import Buffer, Plan
 from .._checks import check_number, check_option, check_shape, check_tensor
 from .._operator import Operator, Saved, pull_back, spread
-from . import layout, reference
+from . import layout, reference, sycl
 
 GELU_FUNCTIONS = {"tanh": "gelu_tanh", "none": "gelu"}
 
@@ -26,6 +26,7 @@ class _Activation(Operator):
         needs = "".join(f", bool needs_{index}" for index in range(self.tensor_count))
         self.backward_arguments = f"Tensor grad, {tensors}{needs}{options}"
         self._reference = getattr(reference, name)
+        self.sycl_source = sycl.SOURCE if function in sycl.FUNCTIONS else None
 
     def reference(self, *args: Any) -> Any:
         return self._reference(*args)

@@ -1,0 +1,72 @@
+"""Plans for the SYCL activation kernels. They have no backward of their own."""
+
+from pathlib import Path
+
+import torch
+
+from ...hardware import describe
+from ...runtime.plan import VECTOR_BYTES, Plan, Rows
+from ...runtime.spirv.module import Kernel, current_queue
+from ...runtime.spirv.source import SyclSource
+from ...runtime.sycl_launch import launch
+from .layout import Forward
+
+SOURCE = SyclSource(Path(__file__).with_name("kernels.sycl"))
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "gelu_quick", "fatrelu")
+FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+TOKEN_WORK_ITEMS = 512  # The most that every Intel GPU allows a work-group.
+FLAT_WORK_ITEMS = 256
+FLAT_GROUPS_PER_CORE = 16  # Enough to fill a core's hardware threads several times.
+
+
+def forward(plan: Plan, work: Forward) -> None:
+    if work.up is None:
+        _elementwise(plan, work)
+    else:
+        _gated(plan, work, work.up)
+
+
+def _elementwise(plan: Plan, work: Forward) -> None:
+    dtype, grid = work.out.buffer.dtype, work.grid
+    kernel = SOURCE.kernel(f"{work.function}_{FORMATS[dtype]}")
+    accesses = _accesses(grid.width, dtype)
+    most_groups = FLAT_GROUPS_PER_CORE * describe(plan.device).cores
+    along = min(_ceil(accesses, FLAT_WORK_ITEMS), most_groups)
+    launch(
+        plan,
+        kernel,
+        grid=(along, min(grid.rows, _ceil(most_groups, along))),
+        warps=_warps(plan, kernel, min(accesses, FLAT_WORK_ITEMS)),
+        pointers=[work.gate.buffer, work.out.buffer],
+        scalars=[work.gate.stride, work.out.stride, grid.rows, grid.width],
+    )
+
+
+def _gated(plan: Plan, work: Forward, up: Rows) -> None:
+    dtype, tensors = work.out.buffer.dtype, (work.gate, up, work.out)
+    kernel = SOURCE.kernel(f"{work.function}_gated_{FORMATS[dtype]}")
+    width = work.grid.grain
+    rows = work.grid.rows * work.grid.width // width
+    strides = [width if work.grid.flat else tensor.stride for tensor in tensors]
+    # Eager compares in the tensor's dtype on a GPU.
+    threshold = torch.tensor(work.threshold, dtype=dtype, device="cpu").item()
+    launch(
+        plan,
+        kernel,
+        grid=(min(rows, describe(plan.device).max_grid),),
+        warps=_warps(plan, kernel, min(_accesses(width, dtype), TOKEN_WORK_ITEMS)),
+        pointers=[tensor.buffer for tensor in tensors],
+        scalars=[*strides, rows, width, threshold],
+    )
+
+
+def _warps(plan: Plan, kernel: Kernel, work_items: int) -> int:
+    return _ceil(work_items, kernel.sub_group_size(current_queue(plan.device.index)))
+
+
+def _accesses(width: int, dtype: torch.dtype) -> int:
+    return _ceil(width * dtype.itemsize, VECTOR_BYTES)
+
+
+def _ceil(top: int, bottom: int) -> int:
+    return -(-top // bottom)
