@@ -10,11 +10,12 @@ from ._output import emit, reading
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder(parser, "where to write it")
+    parser.add_argument("--sycl", action="store_true", help="add an XPU variant with the SYCL activations")
     add_output_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     with reading():
-        built = export(options.folder)
+        built = export(options.folder, sycl=options.sycl)
     emit(built, options, show)
     return 0

@@ -20,10 +20,12 @@ from .manifest import read_project
 from .output import install
 from .package import OPS_MODULE, Files, compiled_ops, read_package, source_only_ops
 from .project import MANIFEST, Bounds, Project
+from .sycl import SyclKernels
 from .toolchains import TOOLCHAINS
 from .variant import Written, identity, write_source_only, write_variant
 
 Progress = Callable[[str], None]
+Buildable = Library | SyclKernels
 
 
 @dataclass
@@ -92,7 +94,9 @@ def deliver(scratch: Path, built: Built) -> None:
             built.note(f"{best.variant} is from an earlier build, and loads in place of this one: delete it")
 
 
-def _libraries(project: Project, backends: list[str], built: Built, *, needs_all: bool) -> dict[str, Library]:
+def _libraries(
+    project: Project, backends: list[str], built: Built, *, needs_all: bool
+) -> dict[str, Buildable]:
     libraries = {}
     for backend in backends:
         try:
@@ -104,12 +108,14 @@ def _libraries(project: Project, backends: list[str], built: Built, *, needs_all
     return libraries
 
 
-def _library(project: Project, backend: str, note: Progress) -> Library:
+def _library(project: Project, backend: str, note: Progress) -> Buildable:
     target = project.targets[backend]
-    if backend not in TOOLCHAINS:
-        raise Unbuildable(f"polykernel compiles for {', '.join(TOOLCHAINS)} only")
+    if backend not in (*TOOLCHAINS, "xpu"):
+        raise Unbuildable(f"polykernel compiles for {', '.join(TOOLCHAINS)} and xpu only")
     for bounds in project.torch, Bounds(target.stable_abi):
         bounds.require("torch", parse_version(torch.__version__))
+    if backend == "xpu":
+        return SyclKernels(project, note)
     toolchain = TOOLCHAINS[backend](target, note)
     binding, *kernels = project.components
     kernels = [kernel for kernel in kernels if kernel.backend == backend and toolchain.accepts(kernel)]
@@ -119,8 +125,10 @@ def _library(project: Project, backend: str, note: Progress) -> Library:
 
 
 def _compile(
-    library: Library, backend: str, files: Files, scratch: Path, jobs: int, progress: Progress
+    library: Buildable, backend: str, files: Files, scratch: Path, jobs: int, progress: Progress
 ) -> Written:
+    if isinstance(library, SyclKernels):
+        return library.write(files, _metadata(library.project, backend), scratch, progress)
     variant = _compiled_variant(library.project, backend)
     metadata = replace(_metadata(library.project, backend), archs=library.archs)
     namespace = identity(metadata, files, torch.__version__, library.fingerprint())

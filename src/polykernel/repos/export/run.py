@@ -12,6 +12,7 @@ from ..build.variant import write_source_only
 from ..errors import RepositoryError
 from ..metadata import Metadata, read_metadata
 from . import activation
+from .sycl import write_with_sycl
 
 NAME, VERSION, LICENSE = "polykernel", 1, "Apache-2.0"
 BACKENDS = ("cuda", "rocm", "xpu", "cann", "cpu")
@@ -34,14 +35,16 @@ Load them with `kernels.get_kernel`. The module has the functions and `layers` o
 """
 
 
-def export(folder: Path) -> Built:
-    """Write the repository. Only an earlier export's variants are replaced."""
+def export(folder: Path, *, sycl: bool = False) -> Built:
+    """Write the repository, and with `sycl` a compiled XPU variant. Only an earlier export's are replaced."""
     _refuse_other_kernels(folder)
     built, files = Built(str(folder / "build")), package()
     with tempfile.TemporaryDirectory(prefix="polykernel-") as scratch:
         for backend in BACKENDS:
             facts = Metadata(name=NAME, version=VERSION, license=LICENSE, backend=backend)
             built.variants += write_source_only(Path(scratch), files, facts)
+            if sycl and backend == "xpu":
+                built.variants.append(write_with_sycl(Path(scratch), files, facts, built.note))
         deliver(Path(scratch), built)
     for name, text in {"README.md": _CARD, "LICENSE": _license()}.items():
         if text and not (folder / name).exists():
