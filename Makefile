@@ -6,10 +6,12 @@ INSTALLED := $(VENV)/installed
 NATIVE_SOURCES := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h')
 STOCK_TARGETS := sm_80 sm_90 sm_100 gfx90a gfx942 gfx950
 STAND_INS := gfx942 pvc Ascend910B4
+ONEAPI := $(VENV)-oneapi
+INTEL_DRIVER := /usr/bin/ocloc /usr/include/level_zero/ze_api.h
 # The status when a stage was not checked, as Ascend's memory plan is without Huawei's CANN.
 INCOMPLETE := 3
 
-.PHONY: demo test judges check check-vendors stand-ins lint format clean
+.PHONY: demo test test-intel judges check check-vendors stand-ins lint format clean
 
 demo: $(INSTALLED)
 	$(BIN)/polykernel compare $(ARGS)
@@ -26,6 +28,31 @@ $(VENV)/judges/%/installed: Makefile | $(INSTALLED)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(JUDGE)
 	touch $@
+
+# Runs the SYCL kernels and the SPIR-V runtime with no GPU, under two releases of oneAPI.
+test-intel: judges $(ONEAPI)/2025.3/installed $(ONEAPI)/2026.0/installed $(VENV)-intel/installed $(INTEL_DRIVER)
+	POLYKERNEL_ONEAPI=$(ONEAPI) POLYKERNEL_INTEL_TRITON=$(VENV)-intel \
+		$(BIN)/python -m pytest tests/intel $(ARGS) --numprocesses auto --maxprocesses 4
+
+# The compiler, and the Level Zero loader with its validation layer.
+$(ONEAPI)/2025.3/installed:
+	@command -v micromamba > /dev/null || { echo "make test-intel needs micromamba on the PATH" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(abspath $(@D))" --override-channels --channel conda-forge \
+		dpcpp_impl_linux-64=2025.3.2 level-zero=1.33.1
+	touch $@
+
+# The runtime alone, from the wheels that torch's XPU build depends on.
+$(ONEAPI)/2026.0/installed: | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $(@D) \
+		intel-sycl-rt==2026.0.0 intel-opencl-rt==2026.0.0
+	touch $@
+
+# Debian's packages, which need root.
+$(INTEL_DRIVER) &:
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends intel-opencl-icd libze-dev > /dev/null
 
 # Compiles every Triton kernel for chips that are not here.
 check: $(STOCK_TARGETS:%=compile-%)
@@ -61,7 +88,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf $(VENV) $(VENV)-intel $(VENV)-ascend build dist
+	rm -rf $(VENV) $(VENV)-intel $(VENV)-ascend $(ONEAPI) build dist
 
 $(INSTALLED): pyproject.toml tools/make_venv.py $(NATIVE_SOURCES)
 	$(PYTHON) tools/make_venv.py $(VENV)
