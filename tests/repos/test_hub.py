@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, scan_cache_dir
+from huggingface_hub import HfApi, constants, scan_cache_dir
 
 from polykernel import (
     VariantAccepted,
@@ -212,6 +212,35 @@ def test_a_warm_cache_works_with_the_hub_down(hub, monkeypatch, outage):
         answer(version=2)
     assert outage != "offline" or not hub.requests
     over.set()
+
+
+@pytest.mark.parametrize("question", ["/overview", "/build", "/torch-universal", "/metadata.json"])
+def test_a_hub_that_falls_silent_later_is_given_up(hub, monkeypatch, question):
+    hub.publish(REPO, answering("old"))
+    install_kernel(REPO, version=1)
+    hub.publish(REPO, answering("new"))
+    over = threading.Event()
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between huggingface_hub's retries.
+    hub.before = lambda method, path: path.endswith(question) and over.wait(20)
+    hub.requests.clear()
+    with pytest.warns(UserWarning, match="in the cache"):
+        assert answer() == "old"
+    assert sum(path.endswith(question) for _, path in hub.requests) <= 1
+    over.set()
+
+
+def test_the_time_limit_spares_other_users_of_huggingface_hub(hub, monkeypatch):
+    commit = hub.publish(REPO, answering(1))
+    answer()
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0)
+    assert HfApi().repo_info(REPO, repo_type="kernel").sha == commit
+
+
+def test_has_kernel_says_when_it_could_not_ask(hub):
+    hub.stop()
+    with pytest.warns(UserWarning, match="is unavailable"):
+        assert not has_kernel(REPO, version=1)
 
 
 def test_a_killed_download_leaves_the_last_whole_one_and_can_be_finished(hub, forker, monkeypatch, tmp_path):

@@ -45,10 +45,12 @@ def forker():
 
 
 @pytest.fixture(params=["0.16", "newest"])
-def judge(request, forker, hub):
+def judge(request, forker, hub, monkeypatch):
     """Each release of `kernels` that `make judges` installs. It sees the Hub of the `hub` fixture."""
     folder = JUDGES / request.param
     if not (folder / "kernels").is_dir():
         report = pytest.fail if os.environ.get("POLYKERNEL_REQUIRE_JUDGES") else pytest.skip
         report(f"{folder} is missing: run `make judges`")
+    # With this set, kernels 0.16 on huggingface_hub 1 makes an invalid header. Only the local Hub is told.
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
     return Judge(request.param, folder, forker)

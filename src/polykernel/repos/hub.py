@@ -13,6 +13,7 @@ from .errors import DigestError, HubUnavailable, RepositoryError
 from .importer import RepoInfo
 from .metadata import Metadata, read_metadata
 from .names import Dependency, is_commit, stays_inside
+from .patience import time_limit
 
 UserAgent = str | dict[str, str] | None
 
@@ -31,18 +32,14 @@ class HubCommit:
     """The commit that `ref` names now. Every method may raise HubUnavailable."""
 
     def __init__(self, wanted: Dependency, ref: str, user_agent: UserAgent = None) -> None:
-        from huggingface_hub import HfApi, constants
+        from huggingface_hub import HfApi
 
         self._wanted, self._ref, self._cache = wanted, ref, RepoCache(wanted.repo_id)
         self._api = HfApi(library_name="polykernel", user_agent=user_agent)
         self._repository: dict[str, Any] = {"repo_id": wanted.repo_id, "repo_type": "kernel"}
         self._listings: dict[str, Listing] = {}
-        # This request comes first because it takes a time limit.
         with self._asking():
-            info = self._api.repo_info(
-                **self._repository, revision=ref, timeout=constants.HF_HUB_ETAG_TIMEOUT
-            )
-        commit = info.sha
+            commit = self._api.repo_info(**self._repository, revision=ref).sha
         if not isinstance(commit, str) or not is_commit(commit) or (is_commit(ref) and commit != ref):
             raise RepositoryError(f"the Hub gives {commit!r:.100} as the commit of {wanted}")
         self.origin = RepoInfo(wanted.repo_id, commit)
@@ -65,9 +62,8 @@ class HubCommit:
 
     def listing(self, variant: str) -> Listing:
         if variant not in self._listings:
-            self._listings[variant] = self._cache.listing(self.origin.revision, variant) or self._list(
-                variant
-            )
+            remembered = self._cache.listing(self.origin.revision, variant)
+            self._listings[variant] = remembered or self._list(variant)
         return self._listings[variant]
 
     def metadata(self, variant: str) -> Metadata:
@@ -135,7 +131,8 @@ class HubCommit:
         from huggingface_hub.errors import RevisionNotFoundError
 
         try:
-            yield
+            with time_limit():
+                yield
         except RevisionNotFoundError:
             raise RepositoryError(self._no_such_revision()) from None
         except Exception as error:  # Which HTTP library raises them depends on huggingface_hub's version.

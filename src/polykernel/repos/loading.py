@@ -76,9 +76,8 @@ class Loader:
             return work(self)
         except HubUnavailable as error:
             why = str(error)
-        result = work(replace(self, why_no_hub=why))
         warn(f"using the kernels in the cache, as {why}")
-        return result
+        return work(replace(self, why_no_hub=why))
 
     def _install(self, wanted: Wanted, *, to_run: bool) -> dict[Wanted, tuple[_Build, Path]]:
         tree = self._resolve(wanted, {})

@@ -21,9 +21,8 @@ LOCK_FILE = "kernels.lock"
 class Lock:
     dependency: Dependency
     commit: str
-    hashes: tuple[tuple[str, str], ...] | None = (
-        None  # By variant. Only the format of `kernels` 0.16 has them.
-    )
+    # By variant. Only the format of `kernels` 0.16 has them.
+    hashes: tuple[tuple[str, str], ...] | None = None
 
 
 @dataclass(frozen=True)
