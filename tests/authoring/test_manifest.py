@@ -60,7 +60,8 @@ def test_a_wrong_one_is_refused_by_file_and_key(command, tmp_path, manifest, wor
 
 
 def test_a_missing_one_is_named(command, tmp_path):
-    assert command("build", tmp_path).is_refusal(str(tmp_path / "build.toml"), "No such file")
+    assert command("build", tmp_path).is_refusal(str(tmp_path / "build.toml"), "there is no")
+    assert command("build", project(tmp_path) / "build.toml").is_refusal("name the folder")
 
 
 def test_the_editions_and_windows_paths_read_alike(tmp_path):

@@ -101,6 +101,25 @@ def test_a_new_build_replaces_its_own_variants_and_keeps_others(command, tmp_pat
     assert command("build", tmp_path, "--backend", "xpu").is_refusal("general.backends", "'xpu'")
 
 
+def test_outdated_variants_are_named(tmp_path):
+    build(project(tmp_path))
+    assert build(tmp_path, ["cpu"]).notes == []
+    (note,) = build(project(tmp_path, SOURCE_ONLY.replace("version = 1", "version = 2")), ["cpu"]).notes
+    assert "torch-cuda is still version 1" in note
+    (note,) = build(project(tmp_path, SOURCE_ONLY.replace(', "cuda"', ""))).notes
+    assert "torch-cuda is for cuda, which build.toml no longer lists" in note
+
+
+def test_imports_that_will_fail_are_named(tmp_path):
+    right = "import torch\nfrom . import x\nfrom .._ops import ops\nfrom ..sub.sibling import x\n"
+    files = {"a.py": f"{right}import sibling\nfrom .siblings import x", "sibling.py": "", "torch.py": ""}
+    notes = build(project(tmp_path, files={f"{PACKAGE}/sub/{name}": files[name] for name in files})).notes
+    assert [note.partition("a.py:")[2] for note in notes] == [
+        "5 imports sibling by name, which fails once loaded: use `from .`",
+        "6 imports .siblings, which is not in the package",
+    ]
+
+
 def test_a_syntax_error_leaves_the_previous_build(command, tmp_path):
     build(project(tmp_path))
     before = contents(tmp_path / "build")

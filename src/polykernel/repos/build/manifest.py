@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..documents import Node, read_toml
+from ..errors import RepositoryError
 from ..names import read_dependency, read_version
 from ..variants import BACKENDS
 from . import fields
@@ -20,6 +21,10 @@ _A_NAME = "lower-case letters, digits and inner dashes, starting with a letter, 
 
 
 def read_project(folder: Path) -> Project:
+    if folder.is_file():
+        raise RepositoryError(f"{folder} is a file; name the folder that has {MANIFEST}")
+    if not (folder / MANIFEST).exists():
+        raise RepositoryError(f"there is no {folder / MANIFEST}, which describes the kernel to build")
     root = read_toml(folder / MANIFEST)
     for other in ("tvm-ffi", "mlx-noarch"):
         if root[other].value is not None:

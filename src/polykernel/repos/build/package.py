@@ -2,7 +2,9 @@
 
 import ast
 import os
+import sys
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..digest import METADATA
@@ -72,7 +74,7 @@ def read_package(project: Project, note: Note) -> Files:
         else:
             files[name] = path.read_bytes()
             if path.suffix == ".py":
-                _check_module(files[name], shown, project.package.name, note)
+                _check_module(path, project, note)
     if left_out:
         more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
         note(f"left out, as pyext does not list their suffix: {', '.join(left_out[:3])}{more}")
@@ -96,18 +98,36 @@ def _walk(folder: Path, skip: Callable[[Path], bool], above: tuple[str, ...]) ->
             yield path
 
 
-def _check_module(source: bytes, shown: Path, package: str, note: Note) -> None:
+def _check_module(path: Path, project: Project, note: Note) -> None:
+    shown = path.relative_to(project.folder)
     try:
-        tree = ast.parse(source)
+        tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None) or 1
         raise BuildFailed(f"{shown}:{line}: {getattr(error, 'msg', error)}") from None
+    # Only notes, as an import may be optional, or serve only outside a build.
+    for line, level, module in _imports(tree):
+        top = module.partition(".")[0]
+        if level:
+            target = path.parent.joinpath(*[".."] * (level - 1), *module.split(".")).resolve()
+            if not _is_module(target) and f"{target.name}.py" != OPS_MODULE:
+                note(f"{shown}:{line} imports {'.' * level}{module}, which is not in the package")
+        elif top == project.package.name or (_is_module(path.parent / top) and not _is_installed(top)):
+            note(f"{shown}:{line} imports {top} by name, which fails once loaded: use `from .`")
+
+
+def _imports(tree: ast.AST) -> Iterator[tuple[int, int, str]]:
+    """The line, the number of leading dots, and the name of each imported module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            modules = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            modules = [node.module or ""]
-        else:
-            continue
-        if any(module.partition(".")[0] == package for module in modules):
-            note(f"{shown}:{node.lineno} imports {package} by name, which fails once loaded: use `from .`")
+            yield from ((node.lineno, 0, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.lineno, node.level, node.module
+
+
+def _is_module(path: Path) -> bool:
+    return path.is_dir() or any(path.parent.glob(f"{path.name}.*"))
+
+
+def _is_installed(name: str) -> bool:
+    return name in sys.modules or find_spec(name) is not None

@@ -3,13 +3,14 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from ..errors import RepositoryError
-from ..metadata import Metadata
+from ..metadata import Metadata, read_metadata
 from ..resolution import VariantAccepted, decide
 from ..system import this_system
 from ..variants import Variant, parse_version
@@ -76,7 +77,19 @@ def build(
             for backend in chosen:
                 built.variants += write_source_only(scratch, files, _metadata(project, backend))
         deliver(scratch, built)
+    _note_outdated(project, built)
     return built
+
+
+def _note_outdated(project: Project, built: Built) -> None:
+    """Whatever stays in `build/` is uploaded with the rest."""
+    for name in built.kept:
+        with suppress(RepositoryError):
+            old = read_metadata(Path(built.folder, name))
+            if old.version not in (None, project.version):
+                built.note(f"{name} is still version {old.version}: build it again, or delete it")
+            elif old.backend and old.backend not in project.targets:
+                built.note(f"{name} is for {old.backend}, which {MANIFEST} no longer lists: delete it")
 
 
 def deliver(scratch: Path, built: Built) -> None:
