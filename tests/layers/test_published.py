@@ -144,6 +144,62 @@ def test_distrust_and_a_wrong_layer_name_do_not_fall_back(hub):
         mapped(LayerRepository("stranger/kernel", layer_name="Anwser", **trusted))
 
 
+def test_a_kernel_that_does_not_import_its_layers(tmp_path):
+    write(tmp_path, build("torch-universal", {"__init__.py": "", "layers.py": ""}))
+    with pytest.raises(ValueError, match=r"lacks `from \. import layers`"):
+        mapped(LocalLayerRepository(tmp_path, layer_name="Answer"))
+
+
+def test_a_mapping_for_no_layer_gives_a_warning(tmp_path, recwarn):
+    repository = LocalLayerRepository(write(tmp_path, answering(1)), layer_name="Answer")
+    mapped(repository, nn.Sequential(Asked(), nn.SiLU()), device="mps")
+    with use_kernel_mapping({"rope": {"cpu": repository}}):
+        kernelize(nn.SiLU())
+    assert not [each for each in recwarn if "unused" in str(each.message)]
+    with pytest.warns(UserWarning, match="no layer of SiLU has one of its names, such as 'Asked'"):
+        mapped(repository, nn.SiLU())
+
+
+MARKED_BY_KERNELS = """
+import torch
+from kernels import use_kernel_forward_from_hub, use_kernelized_func
+
+@use_kernel_forward_from_hub("rotary_pos_emb")
+def apply_rotary(q, k, cos, sin):
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    turn = lambda x: torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), dim=-1)
+    return q * cos + turn(q) * sin, k * cos + turn(k) * sin
+
+@use_kernel_forward_from_hub("other")
+def other(x):
+    return x
+
+@use_kernelized_func(apply_rotary, other)
+class Attention(torch.nn.Module):
+    def forward(self, q, k, cos, sin):
+        q, k = apply_rotary(q, k, cos, sin)
+        return other(q)
+"""
+
+
+def test_functions_that_kernels_has_marked(judge, tmp_path):
+    layers = "import torch\nclass Turn(torch.nn.Module):\n    def forward(self, q, k, cos, sin): return 7, 7"
+    files = build("torch-universal", {"__init__.py": "from . import layers", "layers.py": layers})
+    write(tmp_path, files | {"model.py": MARKED_BY_KERNELS.encode()})
+    code = """
+import sys, polykernel
+sys.path.append(folder)
+from model import Attention
+
+entry = {"cpu": polykernel.LocalLayerRepository(folder, layer_name="Turn")}
+with polykernel.use_kernel_mapping({"rotary_pos_emb": entry, "other": entry}):
+    model = polykernel.kernelize(Attention(), mode=polykernel.Mode.INFERENCE)
+skipped = [each.kind for each in polykernel.report(model).skipped]
+result = model(1, 2, 3, 4), list(polykernel.get_kernelized_layers(model).funcs), skipped
+"""
+    assert judge.run(code, folder=tmp_path) == [7, [["", "rotary_pos_emb"]], ["other"]]
+
+
 def test_a_rebuilt_kernel_is_taken_up(tmp_path):
     repository = LocalLayerRepository(tmp_path, layer_name="Answer")
     for answer in ("first", "second"):

@@ -40,5 +40,6 @@ def get_kernelized_layers(model: nn.Module) -> KernelizedLayers:
                 found.funcs[path, name] = Kernelized(function, kernel.repository)
         else:  # Of the operations inside a forward, only the rotary call takes a mapped kernel.
             for mapped in filter(None, (edit.kernel for edit in record.recipe)):
-                found.funcs[path, "rope"] = Kernelized(module, mapped.repository)
+                name = next(each.kind for each in record.outcomes if each.reason == str(mapped))
+                found.funcs[path, name] = Kernelized(module, mapped.repository)
     return found

@@ -9,7 +9,7 @@ from torch import nn
 
 from .binding import guard_against_resets, install, uninstall
 from .device import Device, target_of
-from .mapping import Request
+from .mapping import Request, users_names
 from .mode import EVERY_USE, LOOKUP_ORDER, KernelizeFallback, Mode
 from .placement import placements
 from .planner import plan_model
@@ -56,6 +56,14 @@ def kernelize(
             else "no layer is a candidate"
         )
         warnings.warn(f"kernelize replaced nothing in {type(model).__name__}: {why}", stacklevel=2)
+    names = users_names()
+    if names and not any(outcome.kind in names for record in records for outcome in record.outcomes):
+        warnings.warn(
+            f"the mapping is unused: no layer of {type(model).__name__} has one of its names, such as "
+            f"{names[0]!r}. transformers names its layers only where `kernels` is installed; the kinds in "
+            "polykernel.report(model) can always be mapped",
+            stacklevel=2,
+        )
     return model
 
 

@@ -59,6 +59,11 @@ def is_mapped(name: str) -> bool:
     return name in _TABLE.get()
 
 
+def users_names() -> list[str]:
+    """The layer names of the mapping in force that have no built-in kernel."""
+    return [name for name, entries in _TABLE.get().items() if None not in entries]
+
+
 @dataclass(frozen=True)
 class Request:
     """The arguments of `kernelize` that choose a kernel."""

@@ -67,6 +67,16 @@ def functions_called_by(module: nn.Module) -> tuple[nn.Module, ...]:
     return getattr(type(module), _CALLED, ())
 
 
+def foreign_functions_of(module: nn.Module) -> dict[Any, Mark]:
+    """The plain functions that its class names in the `use_kernelized_func` of Hugging Face's `kernels`."""
+    marks = {each: mark_of(each) for each in vars(module).get("_kernel_funcs", {}).values()}
+    return {
+        function_behind(each): mark
+        for each, mark in marks.items()
+        if mark and (not mark.condition or mark.condition(each))
+    }
+
+
 def mark_of(module: nn.Module) -> Mark | None:
     """The module's mark. It describes one forward, so a subclass that overrides it is unmarked."""
     marked: Any = next((cls for cls in type(module).__mro__ if "kernel_layer_name" in vars(cls)), None)

@@ -13,7 +13,7 @@ from .experts import obstacle
 from .forwards import forward_function
 from .functions import FunctionKernels
 from .mapping import Request, is_mapped
-from .marks import Mark, functions_called_by, mark_of
+from .marks import Mark, foreign_functions_of, functions_called_by, mark_of
 from .mode import KernelizeFallback
 from .mxfp4 import PackedExperts
 from .record import Outcome, Record
@@ -23,6 +23,7 @@ from .rewrite import Edit, Finding, Scope, children_with_overwritten_input, exam
 _TAKEN = "the instance has a forward of its own, which would be lost"
 _UNWANTED = "the condition of its mark is false"
 _OVERWRITTEN = "its parent changes its input in place, which the kernel would save for backward"
+_FOREIGN = "of the functions that `kernels` has marked, only a rotary one of (q, k, cos, sin) can be replaced"
 _COMPOSED = "it has a gate or groups, which the mapped kernel would not know of"
 _OWN_GATE = "its own gated activation runs between the products"
 
@@ -133,7 +134,10 @@ def _plan_experts(module: nn.Module, found: Experts, kernel: Kernel) -> Record:
 def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], request: Request) -> None:
     """The replacement of operations inside the forward."""
     edits: list[Edit] = []
+    names = {each: mark.name for each, mark in foreign_functions_of(module).items() if is_mapped(mark.name)}
     for finding in findings:
+        if finding.function in names:
+            finding = replace(finding, kind=names[finding.function])
         edit, reason = finding.edit, finding.reason
         if finding.beside:
             if edit is not None and _extend(plan, finding):
@@ -163,6 +167,9 @@ def _plan_edits(module: nn.Module, plan: Record, findings: list[Finding], reques
             plan.add(Outcome(finding.kind, edit is not None, reason))
         if finding.child is not None and (edit is not None or finding.kind is None):
             plan.notes.append((finding.child, finding.note if edit else f"not {finding.note}: {reason}"))
+    for name in names.values():
+        if all(outcome.kind != name for outcome in plan.outcomes):
+            plan.add(Outcome(name, False, _FOREIGN))
     plan.recipe = tuple(edits) or None
 
 

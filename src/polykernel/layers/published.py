@@ -46,6 +46,8 @@ class PublishedLayer:
 
     def _layer_in(self, kernel: ModuleType, wanted: Wanted) -> type:
         layers = getattr(kernel, "layers", None)
+        if layers is None:
+            raise RepositoryError(f"{wanted} has no layers: its __init__.py lacks `from . import layers`")
         layer = getattr(layers, self.layer_name, None)
         if not isinstance(layer, type):
             names = [name for name in dir(layers) if hasattr(getattr(layers, name), "forward")]
