@@ -1,6 +1,7 @@
 """polykernel's own kernels as a repository."""
 
 import ast
+from dataclasses import replace
 from importlib import import_module, metadata
 from importlib.util import resolve_name
 from pathlib import PurePosixPath
@@ -11,11 +12,12 @@ from authoring.projects import VERIFY, contents, project
 from torch.nn import functional
 
 import polykernel
-from polykernel.ops.catalogue import CATALOGUE, Maker
+from polykernel.ops.catalogue import CATALOGUE
 from polykernel.repos.build import build
 from polykernel.repos.export import export
 from polykernel.repos.export.run import package
 from polykernel.runtime import backends
+from support.calls import first_call, variables
 
 LAYERS = {
     "silu": "Silu",
@@ -62,11 +64,16 @@ def test_a_destination_passes_gradients_on(kernel, device):
 
 @pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in LAYERS])
 def test_every_other_operator_of_the_catalogue(kernel, device, name):
-    sample = next(iter(CATALOGUE[name].samples(Maker(device, torch.float32))))
-    found, expected = (
-        f(*sample.args, **sample.kwargs) for f in (getattr(kernel, name), CATALOGUE[name].reference)
-    )
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    """Backward too, for which some import further modules."""
+    call = first_call(replace(entry := CATALOGUE[name], function=getattr(kernel, name)), device)
+    inputs = [each.requires_grad_() for each in variables(call.args)] if entry.differentiable else []
+
+    def outcome(function):
+        result = function(*call.args)
+        loss = sum(each.sin().sum() for each in variables(result))
+        return result, torch.autograd.grad(loss, inputs, materialize_grads=True) if inputs else ()
+
+    torch.testing.assert_close(outcome(call.function), outcome(call.reference), rtol=1e-4, atol=1e-4)
 
 
 def test_its_layers_compile_with_its_own_operators(kernel, device):
