@@ -162,6 +162,7 @@ def test_mapping_can_be_disabled(monkeypatch):
     assert report(kernelize(Block())).replaced == []
 
 
+@pytest.mark.filterwarnings("ignore:the mapping is unused")
 def test_a_mark_describes_one_forward():
     class Inherits(Marked):
         pass
