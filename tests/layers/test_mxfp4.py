@@ -154,6 +154,13 @@ def test_checkpoints_that_are_not_in_mxfp4(checkpoint, tmp_path):
         load(tmp_path / "ragged")
 
 
+def test_the_config_survives_a_round_trip_and_can_be_used_again(checkpoint):
+    config = polykernel.mxfp4_config()
+    config = type(config).from_dict(config.to_dict())
+    for _ in range(2):
+        assert "model.layers.0.mlp.experts.down_proj_blocks" in load(checkpoint, config=config).state_dict()
+
+
 def test_transformers_own_packed_experts_are_reported_with_the_remedy():
     from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 

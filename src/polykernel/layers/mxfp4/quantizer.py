@@ -24,8 +24,8 @@ _METHOD = "polykernel_mxfp4"
 class Mxfp4Config(transformers.Mxfp4Config):  # type: ignore[misc]
     """It must have the name of the class that the checkpoint's config becomes."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.quant_method = _METHOD
 
     def get_loading_attributes(self) -> dict[str, Any]:
