@@ -141,8 +141,8 @@ def test_cuda_graph_capture(gpu):
 
 
 def test_a_round_trip_compiles_once_for_all_lengths_and_maps(native_device):
-    def round_trip(x):
-        return ops.mx_dequantize(*ops.mx_quantize(x, format="mxfp8_e4m3"), format="mxfp8_e4m3", dtype=x.dtype)
+    def round_trip(x, format="mxfp8_e4m3"):
+        return ops.mx_dequantize(*ops.mx_quantize(x, format=format), format=format, dtype=x.dtype)
 
     torch.compiler.reset()
     compiled = torch.compile(round_trip, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -150,4 +150,4 @@ def test_a_round_trip_compiles_once_for_all_lengths_and_maps(native_device):
         x = torch.randn(3, length, device=native_device, requires_grad=True)
         with torch.compiler.set_stance("default" if length == 40 else "fail_on_recompile"):
             assert_same(compiled(x), round_trip(x))
-    assert_same(torch.vmap(round_trip)(x), round_trip(x))
+    assert_same(torch.vmap(round_trip)(x, format="mxfp4"), round_trip(x, "mxfp4"))

@@ -25,16 +25,15 @@ def mx_quantize(
     if element.per_byte == 2:
         pairs = _in_groups(codes, 2)
         codes = pairs[..., 0] + 16 * pairs[..., 1]
-    return _restored(codes, axis, torch.uint8).view(element.dtype), _restored(
-        scales[..., 0], axis, torch.uint8
-    )
+    values = _viewed(_restored(codes, axis, torch.uint8), element.dtype)
+    return values, _restored(scales[..., 0], axis, torch.uint8)
 
 
 def mx_dequantize(
     values: Tensor, scales: Tensor, *, format: str, dtype: torch.dtype, axis: int = -1
 ) -> Tensor:
     element, wide = FORMATS[format], torch.promote_types(dtype, torch.float32)
-    codes = values.view(torch.uint8).movedim(axis, -1).int()
+    codes = _viewed(values, torch.uint8).movedim(axis, -1).int()
     if element.per_byte == 2:
         codes = torch.stack((codes % 16, codes // 16), dim=-1).flatten(-2)
     magnitudes = _table(element.magnitudes + element.specials, values, wide)
@@ -70,6 +69,11 @@ def _in_groups(rows: Tensor, size: int) -> Tensor:
     groups = (rows.shape[-1] + size - 1) // size
     missing = groups * size - rows.shape[-1]
     return torch.unflatten(F.pad(rows, (0, missing)) if missing else rows, -1, (groups, size))
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """vmap cannot change a view's dtype in torch 2.11, which should not stop MXFP4."""
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def _restored(rows: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
