@@ -32,7 +32,11 @@ torch._C._xpu_getDeviceCount = lambda: len(current_queues)
 torch._C._xpu_getDevice = lambda: native.exchange_device(-1)
 torch._C._xpu_getCurrentRawStream = lambda index: current_queues[index]
 torch._C._xpu_synchronize = lambda index: sycl.synchronize()
-torch._C._xpu_emptyCache = lambda: None
+torch._C._xpu_emptyCache = torch._C._xpu_resetPeakMemoryStats = lambda *index: None
+# As if nothing were ever freed.
+torch._C._xpu_memoryStats = lambda index: {
+    "allocated_bytes": {"all": dict.fromkeys(("current", "peak"), native.allocated_bytes())}
+}
 torch.xpu._is_compiled = lambda: True
 torch.xpu._exchange_device = torch.xpu._maybe_exchange_device = lambda index: native.exchange_device(index)
 torch.xpu.default_generators = tuple(torch.Generator() for _ in current_queues)

@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from intel import xpu
 from intel.toolchain import NATIVE
 from polykernel import spirv
-from polykernel.runtime.spirv.toolchain import spirv_for
+from polykernel.runtime.spirv.toolchain import launcher_name, loaded_runtime, spirv_for
 
 on_level_zero = pytest.mark.level_zero
 on_opencl = pytest.mark.opencl
@@ -36,6 +37,14 @@ def driver_counts():
     counts = (ctypes.c_int * 4)()
     ctypes.CDLL(os.environ["ZE_ENABLE_ALT_DRIVERS"]).test_driver_counts(counts)
     return dict(zip(("modules", "kernels", "logs", "built"), counts, strict=True))
+
+
+def test_the_libraries_are_those_that_the_run_is_named_for():
+    maps, major = Path("/proc/self/maps").read_text(), {"2025": 8, "2026": 9}[torch.version.xpu[:4]]
+    assert launcher_name(loaded_runtime()) == f"launcher-sycl{major}.so"
+    if xpu.LEVEL_ZERO:
+        assert "libze_loader.so.1.33" in maps
+        assert "libze_validation_layer.so.1.33" in maps
 
 
 def test_a_module_comes_from_bytes_a_path_or_another_folder(probes_path, tmp_path):

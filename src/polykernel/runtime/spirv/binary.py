@@ -81,10 +81,10 @@ def _read(binary: bytes) -> _Contents:
             parameters.append(found.types.get(operands[0], UNSUPPORTED))
         elif opcode == CALL:
             found.called.add(operands[2])
+    if not found.entries:
+        raise ValueError("has no compute kernel, or is truncated before the first")
     if opcode != FUNCTION_END or not found.functions.keys() >= {*found.called, *found.entries.values()}:
         raise ValueError("is truncated: it ends before its last function does")
-    if not found.entries:
-        raise ValueError("has no compute kernel")
     return found
 
 
