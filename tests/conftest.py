@@ -39,9 +39,9 @@ def _on_target(name):
         # CI sets this, so that a backend cannot go untested unnoticed.
         (pytest.fail if os.environ.get("POLYKERNEL_REQUIRE_BACKENDS") else pytest.skip)(reason)
     if name == "interpreter":
-        from polykernel.measure.verify.interpreter import fix_bfloat16
+        from polykernel.measure.verify.interpreter import repair_interpreter
 
-        fix_bfloat16()
+        repair_interpreter()
     torch.manual_seed(0)
     with polykernel.use_backend(backend):
         yield device

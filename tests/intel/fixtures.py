@@ -13,7 +13,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 import torch
 
 import polykernel
-from polykernel.measure.verify.interpreter import fix_bfloat16
+from polykernel.measure.verify.interpreter import repair_interpreter
 from polykernel.ops import _dispatch
 from polykernel.ops._routine import forget_plans
 from polykernel.runtime import backends
@@ -45,7 +45,7 @@ def interpreter():
         torch.xpu.synchronize()
         return args, kwargs
 
-    fix_bfloat16()
+    repair_interpreter()
     GridExecutor._init_args_hst, GridExecutor._restore_args_dev = in_place, lambda *_: None
 
 

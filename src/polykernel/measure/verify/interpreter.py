@@ -7,7 +7,12 @@ import torch
 
 
 @cache
-def fix_bfloat16() -> None:
+def repair_interpreter() -> None:
+    _round_bfloat16()
+    _patch_once_a_launch()
+
+
+def _round_bfloat16() -> None:
     """The interpreter truncates when it converts to bf16; make it round as hardware does."""
     import numpy as np
     import triton.language as tl
@@ -24,3 +29,23 @@ def fix_bfloat16() -> None:
         return original(values, source, target, rounding)
 
     interpreter._convert_float = convert
+
+
+def _patch_once_a_launch() -> None:
+    """The interpreter patches all of the language for each call of a helper, which is most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: set[str] = set()
+
+    def patch_if_new(function: Any) -> Any:
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh

@@ -17,7 +17,7 @@ from ..rehearsal import chosen_operators, find_target, planned_for
 from ..system import System, describe_system
 from ..turns import Progress, now_and_then, silent
 from .accuracy import run
-from .interpreter import fix_bfloat16
+from .interpreter import repair_interpreter
 
 FORMAT = 1
 INTERPRETED_GRID = 2  # The samples are small. With so few programs, they still make each one loop.
@@ -80,7 +80,7 @@ def _interpreting(chip: Chip) -> Iterator[None]:
     if not backends.interpreting():
         raise MeasureError("--target needs TRITON_INTERPRET=1, set before Triton is imported")
     require("triton", "triton", "--target")
-    fix_bfloat16()
+    repair_interpreter()
     with planned_for(replace(chip, max_grid=INTERPRETED_GRID), "cpu"), use_backend("triton"):
         yield
 

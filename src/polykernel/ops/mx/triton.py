@@ -32,7 +32,11 @@ def _record(plan: Plan, kernel: Any, work: Work, **options: Any) -> None:
     strides = [(matrix.stride, share) for matrix, share in zip(matrices, shares, strict=True)]
     widest = VECTOR_BYTES // work.numbers.buffer.dtype.itemsize
     vector = gcd(widest, work.width, *(stride * share for stride, share in strides))
-    tile = _band(chip, work) if work.down else _run(chip, work)
+    tile = (
+        _band(chip, work)
+        if work.down
+        else _run(chip, work, splits=kernel is mx_quantize and element.per_byte == 2)
+    )
     tiles = work.planes * tile.count(work.rows, work.width)
     extent = work.rows, work.width // vector, tiles, tile.count(1, work.width)
     launch(
@@ -59,13 +63,14 @@ def _element_bytes(work: Work) -> int:
     return work.numbers.buffer.dtype.itemsize // 2
 
 
-def _run(chip: Chip, work: Work) -> Tile:
+def _run(chip: Chip, work: Work, *, splits: bool) -> Tile:
+    """A kernel that `splits` numbers into pairs has rows of two, which a chip may pad."""
     return plan_stream(
         chip,
         width=None if work.flat else -(-work.width // BLOCK) * BLOCK,
         row_stride=max(work.numbers.stride, work.values.stride, work.scales.stride),
         element_bytes=_element_bytes(work),
-        live_copies=LIVE_COPIES,
+        live_copies=LIVE_COPIES * (max(1, chip.row_alignment // 2) if splits else 1),
         thread_elements=THREAD_ELEMENTS,
     )
 
