@@ -122,6 +122,18 @@ def test_gradients_pass_through_the_packed_weights(checkpoint, native_device):
     training.assert_near(found, {k: v for k, v in expected.items() if not k.endswith("_proj")}, 1e-3)
 
 
+def test_trainer_takes_it_without_adapters(checkpoint, native_device, tmp_path):
+    model, tokens = load(checkpoint, native_device), training.batch("cpu")["input_ids"]
+    bias = model.model.layers[0].mlp.experts.down_proj_bias
+    before = bias.detach().clone()
+    options = transformers.TrainingArguments(
+        tmp_path, max_steps=1, save_strategy="no", use_cpu=bias.is_cpu, dataloader_pin_memory=False
+    )
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    transformers.Trainer(model, options, train_dataset=rows).train()
+    assert not torch.equal(bias, before)
+
+
 def test_it_compiles(checkpoint, native_device):
     model, backend = load(checkpoint, native_device), Recorder()
     before = logits(model)

@@ -35,6 +35,7 @@ class Mxfp4Config(transformers.Mxfp4Config):  # type: ignore[misc]
 @register_quantizer(_METHOD)
 class PackedQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True  # All but the packed weights, through which gradients pass.
+    is_qat_trainable = True  # Without it, Trainer insists on adapters.
     is_compileable = True
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
