@@ -364,6 +364,17 @@ def test_compiled_layers_share_one_graph(family, gate, native_device):
         assert_agree(model, untouched)
 
 
+def test_compiled_with_no_kernel_it_runs_its_own_code():
+    module, untouched = pair("cpu", implementation="batched_mm")
+    backend = Recorder()
+    with polykernel.use_backend("reference"):
+        module.compile(backend=backend, fullgraph=True)
+        found = run(module)
+    training.assert_near(found, run(untouched), 1e-4)
+    [graph] = backend.graphs
+    assert "searchsorted" not in graph.code
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant, native_device, calls):
     models = twins(mixture("qwen3_moe", layers=1).train(), native_device)

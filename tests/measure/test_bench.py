@@ -99,6 +99,12 @@ def test_every_row_is_compiled_afresh(run, monkeypatch):
     assert len(graphs) == found.speedups["compile"].rows == 2
 
 
+def test_the_experts_have_no_compiled_rival(run):
+    (row,) = run(["moe"], rivals=["compile", "eager"], directions=[FORWARD]).rows
+    assert list(row.results) == ["polykernel", "eager"]
+    assert not row.failures
+
+
 def test_the_summary_covers_the_rows_in_which_a_rival_ran():
     def row(**seconds):
         results = {name: Result(time, 0.0, 0, True) for name, time in seconds.items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn, strided
 from torch.compiler import is_compiling
 
 from .. import ops
-from ..ops._context import autocast_dtype
+from ..ops._context import autocast_dtype, needs_reference
 from ..ops._operator import widens_under_autocast
 from ..recognize import Experts
 from ..runtime import KERNEL_DTYPES
@@ -63,6 +63,8 @@ def _run(module: Any, formula: Experts, x: Any, experts: Any, gates: Any) -> Ten
     if not (_is_plain(x) and _is_plain(gates) and type(experts) is Tensor and experts.dtype in _INDICES):
         return None
     if x.dim() != 2 or experts.dim() != 2 or gates.shape != experts.shape or experts.shape[0] != x.shape[0]:
+        return None
+    if is_compiling() and needs_reference(x):  # Compiled, the reference copies a weight for each slot.
         return None
     parameters, tensors = module._parameters, []
     dtype, cast = x.dtype, autocast_dtype(x)

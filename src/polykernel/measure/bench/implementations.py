@@ -21,11 +21,15 @@ LIGER_FUNCTIONS: dict[str, tuple[str, dict[str, float]]] = {
     "cross_entropy": ("liger_cross_entropy", {}),
     "linear_cross_entropy": ("liger_fused_linear_cross_entropy", {}),
 }
+# Compiled, these references copy an expert's weight for each slot, which nobody would run.
+UNFAIR_TO_COMPILE = ("grouped_matmul", "moe")
 
 
 def implements(name: str, entry: Entry) -> bool:
     if name == CHUNKED:
         return entry.name == "linear_cross_entropy"
+    if name == COMPILE:
+        return entry.name not in UNFAIR_TO_COMPILE
     return name != LIGER or entry.name in LIGER_FUNCTIONS
 
 
