@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polykernel import ops
+from polykernel.measure.memory import peak_bytes
 from polykernel.ops.catalogue import Maker
 from polykernel.ops.moe import reference
 from support import accuracy
@@ -149,6 +150,46 @@ def test_an_activation_with_parameters_sees_zeros_for_padding(native_device):
     accuracy.check(learning(ops.moe), learning(reference.moe), [args[0][0, :8].float().bfloat16(), *args])
 
 
+@pytest.mark.parametrize(
+    ("stored", "cast", "tokens", "frozen"),
+    [
+        (torch.float32, torch.bfloat16, 2, True),
+        (torch.float32, torch.float16, 2, False),
+        (torch.bfloat16, torch.float16, 2, True),
+        (torch.float32, torch.bfloat16, 9, True),
+    ],
+    ids=str,
+)
+def test_autocast_is_a_cast_of_the_weights(device, stored, cast, tokens, frozen):
+    x, experts, gates, up, down = layer(device, stored, tokens, count=2, hidden=40)
+    args = [x, experts, gates, up, down.mT.contiguous().mT]
+
+    def by_autocast(*args):
+        with torch.autocast(device.type, cast):
+            return ops.moe(*args)
+
+    def by_hand(x, experts, gates, up, down):
+        return ops.moe(x.to(cast), experts, gates, up.to(cast), down.to(cast))
+
+    def results(function):
+        leaves = accuracy.leaves(args, needs=[0, 2] if frozen else None)
+        output = function(*leaves)
+        return output, *torch.autograd.grad(output, [a for a in leaves if a.requires_grad], x.to(cast))
+
+    torch.testing.assert_close(results(by_autocast), results(by_hand), rtol=2e-2, atol=2e-2)
+
+
+def test_autocast_copies_no_idle_expert(native_device):
+    args = layer(native_device, tokens=1, count=64, hidden=64, inner=32)
+
+    def decode():
+        with torch.autocast(native_device.type, torch.bfloat16):
+            ops.moe(*args)
+
+    decode()
+    assert peak_bytes(decode, native_device) < args[3].nbytes / 8
+
+
 def test_more_experts_than_one_scan_holds(native_device):
     accuracy.check(ops.moe, reference.moe, layer(native_device, torch.bfloat16, 700, k=3, count=1500))
 
@@ -227,6 +268,7 @@ def test_the_host_never_waits(gpu, tokens):
 
 X, EXPERTS, GATES, UP, DOWN = layer(torch.device("cpu"))
 BYTES = torch.zeros(4, 16, 8, dtype=torch.uint8)
+SLICED = reference.route(X[:, :4], 2)._replace(experts=EXPERTS[:2])
 
 
 @pytest.mark.parametrize(
@@ -247,6 +289,9 @@ BYTES = torch.zeros(4, 16, 8, dtype=torch.uint8)
         (lambda: ops.moe(X, EXPERTS, GATES, UP, DOWN.mT), ValueError, r"activation must give \(12, 16\)"),
         (lambda: ops.moe(X, EXPERTS, GATES, UP, DOWN.half()), TypeError, "down_weight must have its input's"),
         (lambda: ops.moe(X, EXPERTS, GATES, UP, DOWN, activation="silu"), TypeError, "must be a function"),
+        (lambda: ops.moe(X, EXPERTS, GATES, UP, DOWN, activation=list), TypeError, "must give a tensor"),
+        (lambda: ops.grouped_matmul(X, UP, EXPERTS, activation=torch.t), ValueError, "with its 12 rows"),
+        (lambda: ops.grouped_matmul(X[:2], UP, SLICED), ValueError, "fields do not belong together"),
         (lambda: ops.moe(X, EXPERTS, GATES, BYTES, DOWN), TypeError, "gate_up_scales must be given"),
         (lambda: ops.grouped_matmul(X, BYTES, EXPERTS, scales=BYTES), ValueError, "scales must have shape"),
         (lambda: ops.grouped_matmul(X, UP[0], EXPERTS), ValueError, r"weight must be \[experts, out, in\]"),

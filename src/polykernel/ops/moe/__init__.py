@@ -85,6 +85,7 @@ def grouped_matmul(
         result = EXPERT_PRODUCT(rows, *weights, gates, *order, source, slots)
     else:
         rows = activation(EXPERT_PRODUCT(rows, *weights, None, *order, source, SORTED))
+        checks.check_activated(rows, x.shape[0] * k)
         result = reference.combine(rows, gates, order, slots)
     return result.unflatten(0, (len(x), k)) if gates is None else result
 
@@ -133,8 +134,7 @@ def moe(
     kernels = not needs_reference(x, *tensors[1:])
     order, product = _order(experts, count, kernels), _product if kernels else reference.expert_product
     rows = activation(product(x, up, None, order, k, SORTED))
-    if rows.shape != (shape := (x.shape[0] * k, inner)):
-        raise ValueError(f"activation must give {shape}, as down_weight takes; got {tuple(rows.shape)}")
+    checks.check_activated(rows, x.shape[0] * k, inner)
     return product(*_in_one_dtype("down_weight", rows, down), gates, order, SORTED, k)
 
 
@@ -152,11 +152,12 @@ def _order(experts: Tensor | Routing, count: int, kernels: bool = True) -> Order
 
 
 def _in_one_dtype(name: str, x: Tensor, weights: Weights) -> tuple[Tensor, Weights]:
-    """Cast as autocast would for `linear`."""
+    """Cast as autocast would for `linear`, except that the product casts just the experts that it reads."""
     weight = weights.weight
-    if dtype := autocast_dtype(x):
-        x, weight = (t if t.dtype in (torch.float64, torch.uint8) else t.to(dtype) for t in (x, weight))
-        weights = Weights(weight, weights.scales, weights.bias)
+    if (dtype := autocast_dtype(x)) and torch.float64 not in (x.dtype, weight.dtype):
+        if weight.requires_grad and torch.is_grad_enabled() and not x.is_cpu:  # One copy serves both passes.
+            weights = Weights(weight.to(dtype), weights.scales, weights.bias)
+        return x.to(dtype), weights
     if weights.scales is None and weight.dtype != x.dtype:
         raise TypeError(f"{name} must have its input's dtype, {x.dtype}; got {weight.dtype}")
     return x, weights

@@ -38,6 +38,9 @@ def check_choices(x: Tensor, experts: Tensor | Routing, gates: Tensor | None, co
     if isinstance(experts, Routing):
         if experts.counts.shape != (count,):
             raise ValueError(f"experts routes to {len(experts.counts)} experts, and the weights have {count}")
+        slots = (experts.experts.numel(),)
+        if experts.gather.shape != slots or experts.scatter.shape != slots:  # A kernel would read past them.
+            raise ValueError("experts is a Routing whose fields do not belong together; pass experts.experts")
         experts = experts.experts
     _check_dtype("experts", experts, _INTEGERS, "an integer dtype", x)
     shape = experts.shape
@@ -70,6 +73,16 @@ def check_weights(prefix: str, weights: Weights, x: Tensor) -> int:
         check_tensor(f"{prefix}bias", bias, like=x)
         check_shape(f"{prefix}bias", bias, shape[:2], "one row for each expert")
     return terms
+
+
+def check_activated(rows: object, slots: int, width: int | None = None) -> None:
+    if not isinstance(rows, Tensor):
+        raise TypeError(f"activation must give a tensor; got {type(rows).__name__}")
+    if width is not None and rows.shape != (slots, width):
+        shape = slots, width
+        raise ValueError(f"activation must give {shape}, as down_weight takes; got {tuple(rows.shape)}")
+    if rows.dim() != 2 or rows.shape[0] != slots:
+        raise ValueError(f"activation must give a matrix with its {slots} rows; got {tuple(rows.shape)}")
 
 
 def _check_slots(slots: int) -> None:

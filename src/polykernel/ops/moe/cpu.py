@@ -1,15 +1,30 @@
 """The CPU's way: one call of the BLAS for each expert that has rows, and torch's operators around it."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
+from ...runtime.cpu.calls import prefer_huge_pages
 from ..mx import mx_dequantize
 from . import reference
 from .layout import Order, Weights
-from .reference import sort_slots as sort_slots
+
+FEW_SLOTS = 64  # Up to here, the number of torch's calls sets the time.
+CACHED = 2**17  # So many fp32 terms stay in the cache between their product and their sum.
+
+
+def sort_slots(experts: Tensor, count: int) -> tuple[Tensor, ...]:
+    if experts.numel() > FEW_SLOTS:
+        return reference.sort_slots(experts, count)
+    keys = [key if 0 <= key < count else count for row in experts.tolist() for key in row]
+    slots, counts = range(len(keys)), [0] * (count + 1)
+    for key in keys:
+        counts[key] += 1
+    gather = sorted(slots, key=keys.__getitem__)
+    fields = counts[:-1], [0, *accumulate(counts[:-1])], gather, sorted(slots, key=gather.__getitem__)
+    return tuple(experts.new_tensor(field, dtype=torch.int32) for field in fields)
 
 
 def choose(
@@ -36,39 +51,49 @@ def multiply(
     """The sorted rows' products with their experts' weights. Those of padding slots are zero."""
     rows, (weight, scales, bias) = reference.spread(x, order, source), weights
     width = weight.shape[2] * (1 if scales is None else 2) if transposed else weight.shape[1]
-    out, end = x.new_empty(len(rows), width), 0
+    out, end = prefer_huge_pages(x.new_empty(rows.shape[0], width)), 0
+    if scales is None and not transposed:
+        weight = weight.mT
     for expert, part in _groups(order):
         matrix, end = weight[expert], part.stop
         if scales is not None:
             matrix = mx_dequantize(matrix, scales[expert], format="mxfp4", dtype=x.dtype)
-        results = torch.mm(rows[part], matrix if transposed else matrix.T, out=out[part])
+            matrix = matrix if transposed else matrix.T
+        elif matrix.dtype != x.dtype:
+            matrix = matrix.to(x.dtype)
+        results = torch.mm(rows[part], matrix, out=out[part])
         if bias is not None:
             results += bias[expert]
-    out[end:] = 0
+    if end < out.shape[0]:
+        out[end:] = 0
     return out
 
 
-def outer_sums(left: Tensor, right: Tensor, order: Order) -> Tensor:
+def outer_sums(left: Tensor, right: Tensor, order: Order, dtype: torch.dtype) -> Tensor:
     """`left.T @ right` over each expert's sorted rows."""
-    out = left.new_empty(len(order.offsets) - 1, left.shape[1], right.shape[1])
+    shape = len(order.offsets) - 1, left.shape[1], right.shape[1]
+    out = prefer_huge_pages(left.new_empty(shape, dtype=dtype))
     for expert, (start, end) in enumerate(pairwise(order.offsets.tolist())):
-        torch.mm(left[start:end].T, right[start:end], out=out[expert])
+        if dtype == left.dtype:
+            torch.mm(left[start:end].T, right[start:end], out=out[expert])
+        else:
+            out[expert] = torch.mm(left[start:end].T, right[start:end], out=left.new_empty(shape[1:]))
     return out
 
 
 def combine(rows: Tensor, gates: Tensor | None, order: Order, slots: int) -> Tensor:
     """`reference.combine`, for rows that are zero in padding slots."""
     places = order.scatter.view(-1, slots)
-    total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
     if gates is not None:
-        gates = gates.reshape(places.shape).float().where(places < order.offsets[-1], 0.0)
-    for slot in range(slots):
-        terms = rows.index_select(0, places[:, slot])
-        if gates is None:
-            total += terms
-        else:
-            total.addcmul_(terms, gates[:, slot, None])
-    return total.to(rows.dtype)
+        gates = gates.reshape(places.shape).float()
+        if (routed := order.offsets.tolist()[-1]) < places.numel():
+            gates = gates.where(places < routed, 0.0)
+    out, step = rows.new_empty(places.shape[0], rows.shape[1]), max(1, CACHED // (slots * rows.shape[1]))
+    for start in range(0, places.shape[0], step):
+        part = slice(start, start + step)
+        terms = torch.embedding(rows, places[part]).float()
+        out[part] = (terms if gates is None else terms.mul_(gates[part, :, None])).sum(1)
+    return out
 
 
 def weigh(

@@ -34,7 +34,7 @@ class Order(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Every expert's linear layer. With `scales`, `weight` is MXFP4."""
+    """Every expert's linear layer. With `scales`, `weight` is MXFP4. It is used in the input's dtype."""
 
     weight: Tensor
     scales: Tensor | None

@@ -5,6 +5,7 @@ neither are the gathered inputs: backward gathers them again.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def _gradients(*args: Any) -> list[Tensor]:
     grad, d_x, d_weight, d_bias, d_gates = reference.spread(grad, order, destination), None, None, None, None
     if needs_bias:
         column = grad.new_ones(len(grad)) if gates is None else gates.flatten()[order.gather].to(grad.dtype)
-        d_bias = backend.outer_sums(grad, column[:, None], order).squeeze(2).to(args[3].dtype)
+        d_bias = backend.outer_sums(grad, column[:, None], order, args[3].dtype).squeeze(2)
     if needs_x or needs_gates:
         back = Weights(weight, scales, None)
         is_final = source == SORTED and gates is None
@@ -82,8 +83,8 @@ def _gradients(*args: Any) -> list[Tensor]:
         d_x = backend.combine(d_x, gates, order, source)
     if needs_weight:
         rows = reference.spread(x, order, source) if rows is None else rows
-        sums = backend.outer_sums
-        d_weight = sums(rows, grad, order).mT if _is_transposed(weight) else sums(grad, rows, order)
+        sums = partial(backend.outer_sums, order=order, dtype=weight.dtype)
+        d_weight = sums(rows, grad).mT if _is_transposed(weight) else sums(grad, rows)
     gradients: Any = d_x, d_weight, d_bias, d_gates
     return [gradient for gradient, need in zip(gradients, args[-4:], strict=True) if need]
 

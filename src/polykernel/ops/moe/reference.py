@@ -101,6 +101,7 @@ def expert_product(
     rows, (weight, scales, bias) = spread(x, order, source), weights
     if scales is not None:
         weight = mx_dequantize(weight, scales, format="mxfp4", dtype=x.dtype)
+    weight = weight.to(x.dtype)
     if x.is_meta or is_compiling():  # The counts cannot be read.
         places = torch.arange(len(rows), device=x.device, dtype=torch.int32)
         owners = torch.searchsorted(order.offsets[1:-1], places, right=True)

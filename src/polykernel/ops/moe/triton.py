@@ -10,6 +10,7 @@ from . import triton_products, triton_routing, triton_rows
 from .layout import SORTED, Order, Weights
 
 MOST_BLAS_GROUPS = 1023
+MOST_ROWS_CAST_ON_LOAD = 8  # For each expert. With more, several tiles would read the wider weights.
 
 
 def choose(logits: Tensor, *args: object) -> tuple[Tensor, Tensor]:
@@ -38,21 +39,24 @@ def multiply(
 ) -> Tensor:
     """Unless it `clears_padding`, the rows of padding slots may be left unwritten."""
     (weight, scales, bias), (offsets, gather, _) = weights, order
+    if scales is None and gather.shape[0] > MOST_ROWS_CAST_ON_LOAD * weight.shape[0]:
+        weight = weight.to(x.dtype)
     # Our kernel gathers and adds the bias as it goes, which is worth more than torch's lead.
     if source == SORTED and scales is None and bias is None and _suits_blas(order, x, weight):
         out = torch._grouped_mm(x, weight if transposed else weight.mT, offs=offsets[1:])
         if clears_padding:
             run_plan(triton_rows.clear_padding, out, offsets)
         return out
-    result: Tensor = run_plan(triton_products.multiply, x, *weights, offsets, gather, source, transposed)
+    args = x, weight, scales, bias, offsets, gather, source, transposed
+    result: Tensor = run_plan(triton_products.multiply, *args)
     return result
 
 
-def outer_sums(left: Tensor, right: Tensor, order: Order) -> Tensor:
+def outer_sums(left: Tensor, right: Tensor, order: Order, dtype: torch.dtype) -> Tensor:
     if _suits_blas(order, left, right):
-        return torch._grouped_mm(left.T, right, offs=order.offsets[1:])
+        return torch._grouped_mm(left.T, right, offs=order.offsets[1:]).to(dtype)
     result: Tensor = run_plan(triton_products.outer_sums, left, right, order.offsets)
-    return result
+    return result.to(dtype)
 
 
 def combine(rows: Tensor, gates: Tensor | None, order: Order, slots: int) -> Tensor:
@@ -79,7 +83,9 @@ def _suits_blas(order: Order, rows: Tensor, other: Tensor) -> bool:
     tiles, experts = describe(rows.device).grouped, order.offsets.shape[0] - 1
     if tiles.blas_rows is None or order.gather.shape[0] < tiles.blas_rows * experts:
         return False
-    if rows.dtype != torch.bfloat16 or experts > MOST_BLAS_GROUPS or not rows.is_contiguous():
+    if not rows.dtype == other.dtype == torch.bfloat16:
+        return False
+    if experts > MOST_BLAS_GROUPS or not rows.is_contiguous():
         return False
     is_dense = other.is_contiguous() or (other.dim() == 3 and other.mT.is_contiguous())
     sizes = (size * rows.element_size() for size in (rows.shape[1], *other.shape[1:]))

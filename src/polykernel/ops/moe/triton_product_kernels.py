@@ -91,7 +91,7 @@ def _multiply(
         if TERMS % DEPTH != 0:
             inside = inside & (part * DEPTH + depth < TERMS)
         right = tl.load(weights + tl.cast(part, tl.int64) * (DEPTH * TERM_STRIDE), inside, 0.0)
-        total = dot(_load_part(inputs, part, TERMS, DEPTH), right, total)
+        total = dot(_load_part(inputs, part, TERMS, DEPTH), right.to(inputs.dtype.element_ty), total)
     return total
 
 

@@ -1,10 +1,12 @@
 """Plans for the experts' products."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from ...hardware import describe, plan_grid, plan_grouped, plan_product
+from ...hardware.planner import SMALLEST_SIDE
 from ...hardware.tiling import ceil_power_of_two
 from ...runtime.plan import Buffer, Plan
 from ...runtime.triton_launch import launch
@@ -40,6 +42,8 @@ def multiply(
         element_bytes=x.dtype.itemsize,
         packed=bool(scales),
     )
+    if weight.dtype.itemsize > x.dtype.itemsize:  # Its tiles must fit the same room.
+        product = replace(product, depth=max(product.depth // 2, SMALLEST_SIDE))
     # Each expert that has rows, and the padding, may end in a tile that is not full.
     row_tiles = min(slots, slots // product.rows + experts + 1)
     tiles, out = row_tiles * -(-width // product.cols), plan.empty((slots, width), x.dtype)
