@@ -12,6 +12,7 @@ from . import reference
 from .layout import Order, Weights
 
 FEW_SLOTS = 64  # Up to here, the number of torch's calls sets the time.
+FEW_ROWS = 4  # Up to here, a product in fp32 takes less time than the cast of its matrix.
 CACHED = 2**17  # So many fp32 terms stay in the cache between their product and their sum.
 
 
@@ -59,9 +60,7 @@ def multiply(
         if scales is not None:
             matrix = mx_dequantize(matrix, scales[expert], format="mxfp4", dtype=x.dtype)
             matrix = matrix if transposed else matrix.T
-        elif matrix.dtype != x.dtype:
-            matrix = matrix.to(x.dtype)
-        results = torch.mm(rows[part], matrix, out=out[part])
+        results = _product(rows[part], matrix, out[part])
         if bias is not None:
             results += bias[expert]
     if end < out.shape[0]:
@@ -118,6 +117,15 @@ def weigh(
         if weighs_gradient:
             d_rows *= factors
     return (rows * factors).to(rows.dtype) if weighs_rows else None, d_gates
+
+
+def _product(rows: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
+    """With `out=` everywhere, as autocast leaves such products alone."""
+    if matrix.dtype == rows.dtype:
+        return torch.mm(rows, matrix, out=out)
+    if matrix.dtype == torch.float32 and rows.shape[0] <= FEW_ROWS:
+        return out.copy_(torch.mm(rows.float(), matrix, out=matrix.new_empty(out.shape)))
+    return torch.mm(rows, matrix.to(rows.dtype), out=out)
 
 
 def _groups(order: Order) -> Iterator[tuple[int, slice]]:
