@@ -112,7 +112,7 @@ def test_a_routing_serves_in_place_of_its_experts(device):
 
 
 # On Hopper, the larger reaches torch's grouped product.
-@pytest.mark.parametrize("tokens", [5, 200])
+@pytest.mark.parametrize("tokens", [5, 800])
 @pytest.mark.parametrize("case", ["one expert", "gaps", "nobody"])
 def test_experts_with_no_tokens(native_device, tokens, case):
     args = layer(native_device, torch.bfloat16, tokens, count=6, hidden=64, inner=40)
@@ -130,7 +130,7 @@ def test_experts_with_no_tokens(native_device, tokens, case):
 def test_poisoned_padding(device, large, biased):
     if large and device.type == "cpu":
         pytest.skip("only a GPU has another way for many rows")
-    args = layer(device, torch.bfloat16, 300 if large else 5, hidden=40, inner=24)
+    args = layer(device, torch.bfloat16, 600 if large else 5, hidden=40, inner=24)
     options = {"down_bias": args[3][:, 0]} if biased else {}
     args[1][1], args[1][3, 0] = -1, 4
     clean, _ = accuracy.run(ops.moe, args, options)
@@ -141,7 +141,7 @@ def test_poisoned_padding(device, large, biased):
 
 
 def test_an_activation_with_parameters_sees_zeros_for_padding(native_device):
-    args = layer(native_device, torch.bfloat16, 200, hidden=32)
+    args = layer(native_device, torch.bfloat16, 600, hidden=32)
     args[1][::2] = -1
 
     def learning(function):
@@ -205,7 +205,7 @@ def test_the_last_expert_past_2_to_the_31_elements(device):
     assert all(map(torch.equal, near, far))
 
 
-@pytest.mark.parametrize("tokens", [64, 8192])
+@pytest.mark.parametrize("tokens", [64, 34000])
 def test_the_last_of_520_large_experts(gpu, tokens):
     make, size = Maker(gpu, torch.bfloat16), 2048
     x, weight, experts = make(tokens, size), make(520, size, size), make.integers(4, tokens, 4)
@@ -245,7 +245,7 @@ def test_a_scale_of_nan_spoils_its_own_result(device):
     assert out.isnan().flatten().tolist() == [False, False, True, False]
 
 
-@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize("tokens", [3, 600])
 def test_the_host_never_waits(gpu, tokens):
     if gpu.type != "cuda":
         pytest.skip("needs CUDA graphs")

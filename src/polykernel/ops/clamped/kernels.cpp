@@ -64,7 +64,7 @@ void clamped_swiglu(Address x_address, Address result_address, Address d_x_addre
             const Vec factor = at_least(at_most(given.linear, limit), -limit) + 1.0f;
             const Vec odds = exp(gate * -alpha), sigmoid = 1.0f / (1.0f + odds);
             const Vec value = x.round(gate * sigmoid);
-            if (!backward) return result.store(chunk, value * factor);
+            if constexpr (!decltype(backward)::value) return result.store(chunk, value * factor);
             // 1 - sigmoid, which as a difference cancels where the sigmoid is near one.
             const Vec complement = if_at_most(odds, 1.0f, odds * sigmoid, 1.0f - sigmoid);
             const Vec grad = result.load(chunk), slope = fma(gate * complement, sigmoid * alpha, sigmoid);

@@ -46,9 +46,7 @@ def logits_gradient(grad: Tensor, logits: Tensor, experts: Tensor, over_all: boo
     return rest.scatter_add_(1, experts.clamp(min=0), gates * grad).to(logits.dtype)
 
 
-def multiply(
-    x: Tensor, source: int, weights: Weights, order: Order, *, transposed: bool = False, **_: bool
-) -> Tensor:
+def multiply(x: Tensor, source: int, weights: Weights, order: Order, *, transposed: bool = False) -> Tensor:
     """The sorted rows' products with their experts' weights. Those of padding slots are zero."""
     rows, (weight, scales, bias) = reference.spread(x, order, source), weights
     width = weight.shape[2] * (1 if scales is None else 2) if transposed else weight.shape[1]

@@ -1,7 +1,7 @@
 """The experts' product as a differentiable operator, with the moves into and out of the sorted order.
 
 A gate's gradient is `<grad, result>`, which equals `<grad @ weight, input>`. So no result is saved, and
-neither are the gathered inputs: backward gathers them again.
+neither are the gathered inputs: backward gathers them again. A sorted input comes with gates.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def _unpack(args: Sequence[Any]) -> tuple[Tensor, Weights, Tensor | None, Order,
 def _forward(*args: Any) -> Tensor:
     x, weights, gates, order, source, destination = _unpack(args)
     backend = backend_of(x)
-    rows: Tensor = backend.multiply(x, source, weights, order, clears_padding=destination == SORTED)
+    rows: Tensor = backend.multiply(x, source, weights, order)
     return rows if destination == SORTED else backend.combine(rows, gates, order, destination)
 
 
@@ -70,8 +70,7 @@ def _gradients(*args: Any) -> list[Tensor]:
         d_bias = backend.outer_sums(grad, column[:, None], order, args[3].dtype).squeeze(2)
     if needs_x or needs_gates:
         back = Weights(weight, scales, None)
-        is_final = source == SORTED and gates is None
-        d_x = backend.multiply(grad, SORTED, back, order, transposed=True, clears_padding=is_final)
+        d_x = backend.multiply(grad, SORTED, back, order, transposed=True)
     rows = None
     if gates is not None:
         extra = None

@@ -82,8 +82,9 @@ def _layers(make: Maker) -> Iterator[Sample]:
         "transposed", (*biased.args[:3], *(w.mT.contiguous().mT for w in biased.args[3:])), biased.kwargs
     )
     if make.device.type != "cpu":  # Too slow for Triton's interpreter.
-        yield _labelled("many rows", _layer(make, 300, (7, 3, 328, 136)))
-        yield _labelled("many rows, biased", _layer(make, 300, (7, 3, 328, 136), biased=True))
+        yield _labelled("some rows, MXFP4", _layer(make, 30, (7, 3, 352, 160), packed=True))
+        yield _labelled("many rows", _layer(make, 700, (7, 3, 328, 136)))
+        yield _labelled("many rows, biased", _layer(make, 700, (7, 3, 328, 136), biased=True))
         yield _labelled("many rows, MXFP4", _layer(make, 300, (7, 3, 352, 160), biased=True, packed=True))
 
 

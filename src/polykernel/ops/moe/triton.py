@@ -28,25 +28,14 @@ def sort_slots(experts: Tensor, count: int) -> tuple[Tensor, ...]:
     return results
 
 
-def multiply(
-    x: Tensor,
-    source: int,
-    weights: Weights,
-    order: Order,
-    *,
-    transposed: bool = False,
-    clears_padding: bool = False,
-) -> Tensor:
-    """Unless it `clears_padding`, the rows of padding slots may be left unwritten."""
+def multiply(x: Tensor, source: int, weights: Weights, order: Order, *, transposed: bool = False) -> Tensor:
+    """If `x` is sorted, padding's rows may be left unwritten. `combine` and `weigh` do not read them."""
     (weight, scales, bias), (offsets, gather, _) = weights, order
     if scales is None and gather.shape[0] > MOST_ROWS_CAST_ON_LOAD * weight.shape[0]:
         weight = weight.to(x.dtype)
     # Our kernel gathers and adds the bias as it goes, which is worth more than torch's lead.
     if source == SORTED and scales is None and bias is None and _suits_blas(order, x, weight):
-        out = torch._grouped_mm(x, weight if transposed else weight.mT, offs=offsets[1:])
-        if clears_padding:
-            run_plan(triton_rows.clear_padding, out, offsets)
-        return out
+        return torch._grouped_mm(x, weight if transposed else weight.mT, offs=offsets[1:])
     args = x, weight, scales, bias, offsets, gather, source, transposed
     result: Tensor = run_plan(triton_products.multiply, *args)
     return result

@@ -72,14 +72,3 @@ def weigh(
         if extra is not None:
             d_gate += tl.where(live, tl.load(extra + row).to(tl.float32), 0.0)
         tl.store(d_gates + slot, d_gate.to(d_gates.dtype.element_ty))
-
-
-@kernel
-def clear_padding(
-    rows: tl.tensor, routed: tl.tensor, slots: tl.int32, WIDTH: tl.constexpr, COLS: tl.constexpr
-) -> None:
-    for row in range(tl.load(routed) + tl.program_id(0), slots, tl.num_programs(0)):
-        for col in range(0, WIDTH, COLS):
-            cols = col + tl.arange(0, COLS)
-            zeros = tl.zeros((COLS,), tl.float32).to(rows.dtype.element_ty)
-            tl.store(rows + tl.cast(row, tl.int64) * WIDTH + cols, zeros, cols < WIDTH)

@@ -63,22 +63,6 @@ def weigh(
     return [weighed, d_gates] if weighed else [d_gates]
 
 
-def clear_padding(plan: Plan, rows: Buffer, offsets: Buffer) -> list[Buffer]:
-    tile = _tile(plan, rows, live_copies=1)
-    launch(
-        plan,
-        kernels.clear_padding,
-        grid=plan_grid(describe(plan.device), rows.shape[0], per_core=8),
-        tile=tile,
-        pointers=[rows, _routed(offsets)],
-        scalars=[rows.shape[0]],
-        reads_rows=False,
-        WIDTH=rows.shape[1],
-        COLS=tile.cols,
-    )
-    return [rows]
-
-
 def _routed(offsets: Buffer) -> Buffer:
     """The number of sorted rows that are not padding."""
     return offsets.shifted(offsets.shape[0] - 1)

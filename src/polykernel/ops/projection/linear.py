@@ -30,4 +30,4 @@ def apply_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def rows_of(x: Tensor) -> Tensor:
-    return x.flatten(0, -2)
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
