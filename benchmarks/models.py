@@ -49,6 +49,8 @@ MODELS = {
         ("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, 128, False, 128, 8, 768, True),
     ),
 }
+# Liger tunes its experts for minutes before their first step, so the mixture runs only on request.
+DENSE = [name for name, (_, values) in MODELS.items() if len(values) == len(FIELDS)]
 
 
 def build(name: str) -> tuple[torch.nn.Module, Tensor]:
@@ -124,7 +126,7 @@ def summary(found: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path, help="the JSON file to write")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=DENSE)
     parser.add_argument("--seconds", type=float, default=12.0, help="for each model's training steps")
     parser.add_argument("--first-step", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

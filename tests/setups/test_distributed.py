@@ -23,6 +23,8 @@ def test_two_gloo_ranks_or_one_of_nccl(native_device, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     if sys.platform == "linux":
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if target == "cpp":  # transformers would look for a GPU for each rank.
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     run = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launch.split(), *tests.split(), str(RANKS)],
         env=environment | {"OMP_NUM_THREADS": "1", "SHARED_FOLDER": str(tmp_path)},
