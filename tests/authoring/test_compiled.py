@@ -164,7 +164,9 @@ def test_a_backend_that_cannot_be_built_here(command, monkeypatch, tiny):
 
 @needs_checker
 @pytest.mark.skipif(tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1]))) < (2, 30), reason="old glibc")
-def test_the_abi_report(command, tiny):
+@pytest.mark.parametrize("link_flags", ["", "-s"], ids=["with symbols", "stripped"])
+def test_the_abi_report(command, tiny, monkeypatch, link_flags):
+    monkeypatch.setenv("LDFLAGS", link_flags)
     shared = "#include <memory>\nstd::shared_ptr<int> a = std::make_shared<int>(), b = a;"
     folder = tiny(shared)
     assert "meets manylinux_2_28" in command("build", folder, "--portable").out

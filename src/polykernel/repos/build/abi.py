@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..variants import OLDEST_PYTHON, dotted
+from .elf import imports_as_object
 
 MANYLINUX = "manylinux_2_28"
 HUB_RULE = f"{MANYLINUX} and abi3 of Python {dotted(OLDEST_PYTHON)}"
@@ -28,7 +30,9 @@ def has_checker() -> bool:
 def audit(library: Path) -> Abi:
     from kernel_abi_check import IncompatibleAbi3Symbol, ObjectFile
 
-    binary = ObjectFile(library)
+    with TemporaryDirectory() as scratch:
+        (imports := Path(scratch, "imports.so")).write_bytes(imports_as_object(library))
+        binary = ObjectFile(imports)
     # The checker lists only what a policy forbids, so the oldest policy shows what is needed.
     versions: dict[str, list[str]] = {}
     for symbol in binary.check_manylinux("manylinux_2_5"):
