@@ -3,6 +3,7 @@
 import ctypes
 import pickle
 import re
+import shutil
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from polykernel import spirv
 from polykernel.runtime import Choice, backends, choose_backend
-from polykernel.runtime.spirv import toolchain
+from polykernel.runtime.spirv import source, toolchain
 from polykernel.runtime.spirv.errors import ToolchainError
 
 XPU = torch.device("xpu", 0)
@@ -133,6 +134,26 @@ def test_what_the_launcher_needs_comes_with_its_remedy(tmp_path, monkeypatch):
     assert list((tmp_path / "polykernel").iterdir()) == []
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH"])
+def test_the_launcher_gets_its_runtimes_headers_and_not_another_oneapis(tmp_path, monkeypatch, variable):
+    for release in ("torchs", "another"):
+        for header in ("sycl/sycl.hpp", "level_zero/ze_api.h", "sycl/ext/oneapi/backend/level_zero.hpp"):
+            (path := tmp_path / release / "include" / header).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"#include <stop-at-{release}>\n" if "sycl" in header else "")
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv(variable, str(tmp_path / "another" / "include"))
+    with pytest.raises(ToolchainError, match="stop-at-torchs"):
+        toolchain.compile_launcher(tmp_path / "torchs" / "lib" / "libsycl.so.9", tmp_path / "launcher.so")
+
+
+def test_a_module_without_the_expected_kernels_is_not_chosen(tmp_path, monkeypatch):
+    (tmp_path / "k.spv").write_bytes(BINARY)
+    monkeypatch.setattr(source, "library", lambda: None)
+    reason = source.SyclSource(tmp_path / "k.sycl", ["scale", "shift"]).missing(XPU)
+    assert re.search(r"no kernel 'shift'.*delete .*k\.spv", reason)
+
+
 @pytest.mark.parametrize(
     ("unbuilt", "no_triton", "choice", "backward"),
     [
@@ -143,7 +164,7 @@ def test_what_the_launcher_needs_comes_with_its_remedy(tmp_path, monkeypatch):
     ],
 )
 def test_an_xpu_gets_sycl_and_then_triton(monkeypatch, unbuilt, no_triton, choice, backward):
-    monkeypatch.setattr(backends.sycl_sources["silu"], "missing", lambda: unbuilt)
+    monkeypatch.setattr(backends.sycl_sources["silu"], "missing", lambda device: unbuilt)
     monkeypatch.setattr(backends, "_why_no_triton", lambda: no_triton)
     assert choose_backend(XPU, [torch.bfloat16], "silu") == choice
     assert backends.backward_backend(choice.backend, XPU) == backward

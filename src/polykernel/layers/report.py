@@ -15,7 +15,10 @@ from .record import Outcome, Record, record_of
 
 @dataclass(frozen=True)
 class Entry:
-    """`backend` is "triton", "cpu" or "reference"; "mapping" for a user's kernel layer; empty if skipped."""
+    """`backend` is "triton", "cpu", "sycl" or "reference"; "mapping" for a user's kernel layer.
+
+    It is "none" where `use_backend` forces one that cannot run the layer, and empty if that was skipped.
+    """
 
     path: str
     kind: str
@@ -88,4 +91,14 @@ def _choose(outcome: Outcome, formula: Formula | None, placement: Placement) -> 
         return Choice("reference", f"its own code runs, as it differs from the kernel in {dtype}")
     if device.type == "meta" and dtype in KERNEL_DTYPES:
         return Choice("reference", "only while its weights are on the meta device")
-    return choose_backend(device, (dtype,))
+    try:
+        return choose_backend(device, (dtype,), _operator(outcome, formula))
+    except RuntimeError as refusal:
+        return Choice("none", str(refusal))
+
+
+def _operator(outcome: Outcome, formula: Formula | None) -> str:
+    """Its name matters only for the activations, and all the gated ones have the same backends."""
+    if outcome.kind == "gated_mlp":
+        return "swiglu"
+    return formula.operator if isinstance(formula, Activation) else ""

@@ -43,7 +43,7 @@ def choose_backend(device: torch.device, dtypes: Iterable[torch.dtype], operator
         obstacles.append("only the activations have SYCL kernels")
     backend, unbuilt = forced or default_backend(device), None
     if device.type == "xpu" and operator in sycl_sources and not (forced or obstacles):
-        unbuilt = sycl_sources[operator].missing()
+        unbuilt = sycl_sources[operator].missing(device)
         backend = backend if unbuilt else "sycl"
     obstacle = obstacles[0] if obstacles else why_unavailable(backend, device)
     if obstacle is None:
@@ -87,7 +87,7 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
     if backend == "sycl":
         if device.type != "xpu":
             return f"the SYCL kernels are for Intel GPUs, and cannot read {device.type} tensors"
-        return next(filter(None, (source.missing() for source in sycl_sources.values())), None)
+        return next(filter(None, (source.missing(device) for source in sycl_sources.values())), None)
     if device.type != "cpu" and not is_triton_device(device):
         return f"there are no kernels for {device.type} tensors"
     if backend == "cpu":

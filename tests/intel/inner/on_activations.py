@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import polykernel
 from intel import xpu
+from intel.toolchain import NATIVE
 from polykernel import ops
 from polykernel.cli import main
 from polykernel.ops import _dispatch
@@ -32,7 +33,8 @@ def unbuilt(monkeypatch, tmp_path):
     """As on a machine that has never had Intel's compiler."""
     monkeypatch.setenv("PATH", "/usr/bin")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(backends, "sycl_sources", dict.fromkeys(ACTIVATIONS, SyclSource(sycl.SOURCE.path)))
+    source = SyclSource(sycl.SOURCE.path, sycl.SOURCE.names)
+    monkeypatch.setattr(backends, "sycl_sources", dict.fromkeys(ACTIVATIONS, source))
 
 
 def test_the_eleven_activations_and_the_two_split_ones_have_an_xpu_kernel():
@@ -188,6 +190,18 @@ def test_a_kernelized_mlp_trains(interpreter, launches):
     polykernel.kernelize(model)
     torch.testing.assert_close(gradients(), expected)
     assert launches == [("silu_gated_fp32", QUEUE)]
+    assert {entry.kind: entry.backend for entry in polykernel.report(model).replaced} == {
+        "gated_mlp": "sycl",
+        "activation": "sycl",
+    }
+
+
+def test_report_names_each_layers_backend(interpreter):
+    model = polykernel.kernelize(torch.nn.Sequential(torch.nn.SiLU(), torch.nn.RMSNorm(8)).to(xpu.DEVICE))
+    assert [entry.backend for entry in polykernel.report(model).replaced] == ["sycl", "triton"]
+    with polykernel.use_backend("sycl"):
+        activation, norm = polykernel.report(model).replaced
+    assert (activation.backend, norm.backend, "only the activations" in norm.reason) == ("sycl", "none", True)
 
 
 def test_where_they_are_not_built_triton_stands_in(unbuilt, interpreter, launches):
@@ -222,6 +236,15 @@ def test_doctor_says_what_to_install(doctor, unbuilt):
     found, (remedy,) = doctor()
     assert found == {"silu": "triton", "rms_norm": "triton"}
     assert "install oneAPI's DPC++ compiler" in remedy
+
+
+def test_where_the_driver_refuses_them_triton_stands_in(doctor, launches, monkeypatch):
+    source = SyclSource(NATIVE / "unlinked.sycl", ["unlinked"])
+    monkeypatch.setattr(backends, "sycl_sources", dict.fromkeys(ACTIVATIONS, source))
+    found, (remedy,) = doctor()
+    assert (found["silu"], launches) == ("triton", [])
+    assert "refuses the SYCL kernels" in remedy and "defined_nowhere" in remedy
+    assert choose_backend(torch.device("xpu"), [torch.float32], "silu").backend == "triton"
 
 
 def test_verify_checks_them(interpreter, capsys):

@@ -11,9 +11,22 @@ from ...runtime.spirv.source import SyclSource
 from ...runtime.sycl_launch import launch
 from .layout import Forward
 
-SOURCE = SyclSource(Path(__file__).with_name("kernels.sycl"))
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "gelu_quick", "fatrelu")
 FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_STEMS = (
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "gelu_quick",
+    "silu_gated",
+    "gelu_gated",
+    "gelu_tanh_gated",
+    "fatrelu_gated",
+)
+SOURCE = SyclSource(
+    Path(__file__).with_name("kernels.sycl"),
+    [f"{stem}_{name}" for stem in _STEMS for name in FORMATS.values()],
+)
 TOKEN_WORK_ITEMS = 512  # The most that every Intel GPU allows a work-group.
 FLAT_WORK_ITEMS = 256
 FLAT_GROUPS_PER_CORE = 16  # Enough to fill a core's hardware threads several times.

@@ -77,8 +77,8 @@ def compile_launcher(runtime: Path, output: Path) -> None:
         raise ToolchainError(f"the SPIR-V launcher needs {compiler[0]} (on Debian: `apt install g++`)")
     if not (include / "sycl" / "sycl.hpp").is_file():
         raise ToolchainError(f"the headers of {runtime} are not in {include}; install intel-sycl-rt with pip")
-    # After the system's, since a conda environment's include folder holds all sorts.
-    headers = [word for folder in (include, include / "sycl") for word in ("-idirafter", folder)]
+    # -I comes before another oneAPI's headers, which its setvars.sh puts in CPATH, and its icpx has built in.
+    headers: list[str | Path] = ["-I", include, "-idirafter", include / "sycl"]
     command = [*compiler, *LAUNCHER_FLAGS, *headers, HERE / "launcher.cpp", runtime, "-o", output]
     try:
         _run(command, "the SPIR-V launcher")
