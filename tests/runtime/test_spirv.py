@@ -81,6 +81,12 @@ def test_a_damaged_byte_raises_no_other_error(place, byte):
 def test_an_unknown_kernel():
     expected = "no kernel 'scal'; it has: scale (ZE_RESULT_ERROR_INVALID_KERNEL_NAME)"
     assert expected in refusal(lambda: spirv.Module(BINARY).kernel("scal"))
+    assert "no kernel b'scale'" in refusal(lambda: spirv.Module(BINARY).kernel(b"scale"))
+
+
+def test_build_flags_in_a_list():
+    with pytest.raises(TypeError, match="build_flags must be one string"):
+        spirv.Module(BINARY, build_flags=["-g"])
 
 
 @pytest.mark.parametrize("parameters", [(PRIVATE,), (LOCAL, I32)])

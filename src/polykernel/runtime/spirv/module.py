@@ -33,6 +33,8 @@ class Module:
         folder: str | os.PathLike[str] | None = None,
         build_flags: str = "",
     ) -> None:
+        if not isinstance(build_flags, str):
+            raise TypeError(f"build_flags must be one string; got {type(build_flags).__name__}")
         if isinstance(source, (bytes, bytearray, memoryview)):
             if folder is not None:
                 raise ValueError("folder is for a module that comes from a file, but source is bytes")
@@ -51,7 +53,7 @@ class Module:
 
     def kernel(self, name: str) -> "Kernel":
         """A SYCL kernel goes by the name of its `extern "C"` function."""
-        for entry in (SYCL_PREFIX + name, name):
+        for entry in (f"{SYCL_PREFIX}{name}", name):
             if entry in self._entries:
                 return Kernel(self, entry)
         raise SpirvError(
