@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from polykernel.hardware import ascend, target, vendors
+from polykernel.measure.errors import MeasureError
+from polykernel.measure.verify import verify
 
 KIB = 1024
 
@@ -62,6 +64,13 @@ def test_a_malformed_size_is_an_error_for_ascend_alone(monkeypatch, text):
         target("Ascend910B4")
     assert target("pvc").vendor == "intel"
     assert target("Ascend910B4", on_chip_bytes=KIB).on_chip_source == "the argument"
+
+
+def test_verify_names_a_vendors_misspelt_operator(monkeypatch):
+    vendor = vendors.Vendor(name="acme", device_type="cpu", operators={"rmsnorm": None})
+    monkeypatch.setitem(vendors._found, "cpu", vendor)
+    with pytest.raises(MeasureError, match="implements 'rmsnorm', but there is no such operator"):
+        verify(["silu"], ["fp32"], "cpu")
 
 
 PLUG_IN = """

@@ -59,6 +59,8 @@ def verify(
 ) -> Verification:
     """With a `target`, the Triton kernels run in the interpreter, under that chip's plans."""
     where, names = select_device("cpu" if target else device), chosen_operators(operators)
+    if unknown := sorted(backends.own_operators(where).keys() - CATALOGUE.keys()):
+        raise MeasureError(f"the vendor of {where} implements {unknown[0]!r}, but there is no such operator")
     verdicts: list[Verdict] = []
     work = [(name, dtype) for name in names for dtype in dict.fromkeys(dtypes)]
     announce = now_and_then(progress, f"verifying {{}} of {len(work)}")
