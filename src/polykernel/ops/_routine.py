@@ -1,6 +1,7 @@
 """One direction of an operator, forward or backward, planned once per layout of its arguments."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -23,8 +24,8 @@ def new_cache() -> dict[Hashable, Any]:
 
 
 def forget_plans() -> None:
-    for cache in _caches:
-        cache.clear()
+    for plans in _caches:
+        plans.clear()
 
 
 class Routine:
@@ -53,7 +54,7 @@ class Routine:
                 outputs = [plan.empty(t.shape, t.dtype, t.stride()) for t in self._outputs(*args)]
         else:
             outputs = [buffer_of(len(args), out)]
-        planner = getattr(import_module(f".{backend}", self._package), self._direction)
+        planner = getattr(_backend_module(self._package, backend), self._direction)
         planner(plan, self._work(plan, outputs, *_buffers(args)))
         return build_program(plan, outputs, unwrap=self._unwrap)
 
@@ -75,13 +76,23 @@ def run_plan(planner: Callable[..., Sequence[Buffer]], *args: Any) -> Any:
     return program(*args)
 
 
+def kernels_for(package: str, device: torch.device) -> Any:
+    """A family's module for the backend whose kernels serve `device`."""
+    return _backend_module(package, backends.kernel_backend(device))
+
+
+@cache
+def _backend_module(package: str, backend: str) -> Any:
+    return import_module(f".{backend}", package)
+
+
 def _buffers(args: Sequence[Any]) -> list[Any]:
     return [buffer_of(slot, arg) if isinstance(arg, Tensor) else arg for slot, arg in enumerate(args)]
 
 
-def remember(cache: dict[Hashable, Callable[..., Any]], key: Hashable, call: Program) -> Program:
+def remember(plans: dict[Hashable, Callable[..., Any]], key: Hashable, call: Program) -> Program:
     """Store `call`. A full cache starts again: planning is cheap, and compiled kernels are kept elsewhere."""
-    if len(cache) >= CACHED_LAYOUTS:
-        cache.clear()
-    cache[key] = call
+    if len(plans) >= CACHED_LAYOUTS:
+        plans.clear()
+    plans[key] = call
     return call

@@ -11,7 +11,7 @@ from types import ModuleType
 
 import torch
 
-from .digest import Digest, digest_of
+from .digest import METADATA, Digest, digest_of
 from .errors import RepositoryError
 from .loaders import package_spec
 from .metadata import Metadata
@@ -87,7 +87,7 @@ def _owner_of_operators(folder: Path, metadata: Metadata, digest: Digest) -> Mod
         return None
     theirs = sys.modules.get(metadata.id)
     for parent in list(Path(getattr(theirs, "__file__", None) or "").parents)[:2]:
-        if (parent / "metadata.json").is_file() and digest_of(parent) == digest:
+        if (parent / METADATA).is_file() and digest_of(parent) == digest:
             return theirs
     raise RepositoryError(
         f"{folder} has the id {metadata.id!r}, under which another build has registered operators in this "

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ...ops._context import needs_reference, runs_directly
+from ...ops._context import autocast_dtype, needs_reference, runs_directly
 from ...ops._shards import local, whole
 from ...runtime import KERNEL_DTYPES
 from ..built_in import is_dense
@@ -41,10 +41,10 @@ def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
 
 def _linear_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """The dtype of the logits, or None where `linear` itself had better speak."""
-    tensors, kind = [input, weight, *(() if bias is None else (bias,))], input.device.type
+    tensors = [input, weight, *(() if bias is None else (bias,))]
     fits = input.dim() > 1 and weight.shape[1:] == input.shape[-1:]
     if not fits or any(t.device != input.device or t.dtype not in KERNEL_DTYPES for t in tensors):
         return None
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
+    if dtype := autocast_dtype(input):
+        return dtype
     return input.dtype if all(tensor.dtype == input.dtype for tensor in tensors) else None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...ops._context import autocast_dtype
 from ...ops._shards import is_distributed, local
 from ...ops.loss.sharded import splits_classes
 from ...runtime import KERNEL_DTYPES
@@ -64,9 +65,8 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
     """Under autocast it is the copy that `linear` would make anyway."""
     if tensor is None:
         return None
-    kind = tensor.device.type
-    casts = tensor.dtype in KERNEL_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind)
-    return tensor.to(torch.get_autocast_dtype(kind) if casts else tensor.dtype, copy=True)
+    cast = autocast_dtype(tensor) if tensor.dtype in KERNEL_DTYPES else None
+    return tensor.to(cast or tensor.dtype, copy=True)
 
 
 def _fully_sharded(head: Any, hooks: list[Any], input: Tensor) -> LinearCall | None:

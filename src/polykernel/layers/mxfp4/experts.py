@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import ops
-
-BLOCK = 32  # Elements that share a scale, at two to a byte.
+from ...ops.mx.formats import BLOCK
 
 
 class PackedExperts(nn.Module):

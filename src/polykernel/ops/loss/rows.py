@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from torch import Tensor
 
 from ...runtime import backends
 from ...runtime.plan import Buffer, Plan, Rows
-from .._routine import run_plan
+from .._routine import kernels_for, run_plan
 from .layout import Formula, Work
 from .reduction import Tokens
 
@@ -42,7 +41,7 @@ def rescale(tensor: Tensor, factor: Tensor) -> None:
 def _backend(plan: Plan, first: Buffer) -> Any:
     if first.dtype not in backends.KERNEL_DTYPES:
         raise TypeError(f"the loss kernels do not take {first.dtype}; call the function in polykernel.ops")
-    return import_module(f".{backends.kernel_backend(plan.device)}", __package__)
+    return kernels_for(__package__, plan.device)
 
 
 def _plan_rows(plan: Plan, logits: Buffer, target: Buffer, weight: Any, *rest: Any) -> list[Buffer]:

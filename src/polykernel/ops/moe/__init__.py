@@ -77,10 +77,11 @@ def grouped_matmul(
         return result
     x, weights = _in_one_dtype("weight", x, weights)
     if needs_reference(x, choices, gates, *weights):
-        options = {"bias": bias, "scales": scales, "activation": activation}
-        return reference.grouped_matmul(x, weights.weight, experts, gates, **options)  # type: ignore[arg-type]
-    order, rows, source = _order(experts, len(weight)), x.flatten(0, -2), k if x.dim() == 2 else 1
-    slots = 1 if gates is None else k
+        return reference.grouped_matmul(
+            x, weights.weight, experts, gates, bias=bias, scales=scales, activation=activation
+        )
+    order, rows = reference.order_of(experts, len(weight), SORT_SLOTS), x.flatten(0, -2)
+    source, slots = k if x.dim() == 2 else 1, 1 if gates is None else k
     if activation is None:
         result = EXPERT_PRODUCT(rows, *weights, gates, *order, source, slots)
     else:
@@ -132,7 +133,8 @@ def moe(
         return result
     x, up = _in_one_dtype("gate_up_weight", x, up)
     kernels = not needs_reference(x, *tensors[1:])
-    order, product = _order(experts, count, kernels), _product if kernels else reference.expert_product
+    order = reference.order_of(experts, count, SORT_SLOTS if kernels else reference.sort_slots)
+    product = _product if kernels else reference.expert_product
     rows = activation(product(x, up, None, order, k, SORTED))
     checks.check_activated(rows, x.shape[0] * k, inner)
     return product(*_in_one_dtype("down_weight", rows, down), gates, order, SORTED, k)
@@ -143,12 +145,6 @@ def _product(
 ) -> Tensor:
     result: Tensor = EXPERT_PRODUCT(x, *weights, gates, *order, source, destination)
     return result
-
-
-def _order(experts: Tensor | Routing, count: int, kernels: bool = True) -> Order:
-    if isinstance(experts, Routing):
-        return Order(*experts[-3:])
-    return Order(*(SORT_SLOTS if kernels else reference.sort_slots)(experts, count)[-3:])
 
 
 def _in_one_dtype(name: str, x: Tensor, weights: Weights) -> tuple[Tensor, Weights]:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._checks import check_shape, check_tensor
+from ..mx.formats import BLOCK
 from .layout import Routing, Weights
 
-MX_BLOCK = 32
 MOST_SLOTS = 2**31 - 2**16  # Sorted rows are numbered in 32 bits, with room for a last tile.
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -68,7 +68,7 @@ def check_weights(prefix: str, weights: Weights, x: Tensor) -> int:
         raise ValueError(f"{name} must be [experts, out, in], with an expert at least; got {tuple(shape)}")
     terms = shape[2] if scales is None else 2 * shape[2]
     if scales is not None:
-        check_shape(f"{prefix}scales", scales, (*shape[:2], -(-terms // MX_BLOCK)), "one for each 32 weights")
+        check_shape(f"{prefix}scales", scales, (*shape[:2], -(-terms // BLOCK)), "one for each 32 weights")
     if bias is not None:
         check_tensor(f"{prefix}bias", bias, like=x)
         check_shape(f"{prefix}bias", bias, shape[:2], "one row for each expert")

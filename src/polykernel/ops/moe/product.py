@@ -14,8 +14,8 @@ from torch import Tensor
 from .._context import needs_reference_backward
 from .._operator import pull_back, spread
 from .._procedure import Procedure
+from .._routine import kernels_for
 from . import reference
-from .backend import backend_of
 from .layout import SORTED, Order, Weights
 
 _ARGUMENTS = (
@@ -31,7 +31,7 @@ def _unpack(args: Sequence[Any]) -> tuple[Tensor, Weights, Tensor | None, Order,
 
 def _forward(*args: Any) -> Tensor:
     x, weights, gates, order, source, destination = _unpack(args)
-    backend = backend_of(x)
+    backend = kernels_for(__package__, x.device)
     rows: Tensor = backend.multiply(x, source, weights, order)
     return rows if destination == SORTED else backend.combine(rows, gates, order, destination)
 
@@ -63,7 +63,7 @@ def _gradients(*args: Any) -> list[Tensor]:
     """In an order that frees each large temporary before the next is made."""
     x, weights, gates, order, source, destination = _unpack(args)
     grad, needs_x, needs_weight, needs_bias, needs_gates = args[-5:]
-    (weight, scales, bias), backend = weights, backend_of(x)
+    (weight, scales, bias), backend = weights, kernels_for(__package__, x.device)
     grad, d_x, d_weight, d_bias, d_gates = reference.spread(grad, order, destination), None, None, None, None
     if needs_bias:
         column = grad.new_ones(len(grad)) if gates is None else gates.flatten()[order.gather].to(grad.dtype)

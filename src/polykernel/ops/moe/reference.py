@@ -1,6 +1,6 @@
 """Routing and the experts' products in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ def grouped_matmul(
     scales: Tensor | None = None,
     activation: Activation | None = None,
 ) -> Tensor:
-    order = _order(experts, len(weight))
+    order = order_of(experts, len(weight))
     experts = experts.experts if isinstance(experts, Routing) else experts
     (tokens, k), weights = experts.shape, Weights(weight, scales, bias)
     rows = expert_product(x.flatten(0, -2), weights, None, order, k if x.dim() == 2 else 1, SORTED)
@@ -88,7 +88,7 @@ def moe(
     down_scales: Tensor | None = None,
     activation: Activation = silu_and_mul,
 ) -> Tensor:
-    order, k = _order(experts, len(down_weight)), gates.shape[1]
+    order, k = order_of(experts, len(down_weight)), gates.shape[1]
     rows = expert_product(x, Weights(gate_up_weight, gate_up_scales, gate_up_bias), None, order, k, SORTED)
     down = Weights(down_weight, down_scales, down_bias)
     return expert_product(activation(rows), down, gates, order, SORTED, k)
@@ -130,8 +130,10 @@ def combine(rows: Tensor, gates: Tensor | None, order: Order, slots: int) -> Ten
     return torch.unflatten(terms, 0, (len(terms) // slots, slots)).sum(1).to(rows.dtype)
 
 
-def _order(experts: Tensor | Routing, count: int) -> Order:
-    return Order(*(experts if isinstance(experts, Routing) else sort_slots(experts, count))[-3:])
+def order_of(
+    experts: Tensor | Routing, count: int, sort: Callable[..., Sequence[Tensor]] = sort_slots
+) -> Order:
+    return Order(*(experts if isinstance(experts, Routing) else sort(experts, count))[-3:])
 
 
 def _biased(results: Tensor, bias: Tensor | None) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor
 from .._context import needs_reference_backward
 from .._operator import pull_back
 from .._procedure import Procedure
+from .._routine import kernels_for
 from . import reference
-from .backend import backend_of
 
 
 def _choose(logits: Tensor, *args: Any) -> Any:
-    return backend_of(logits).choose(logits, *args)
+    return kernels_for(__package__, logits.device).choose(logits, *args)
 
 
 def _fake_choice(logits: Tensor, chosen: Any, padding: Any, k: int, over_all: bool) -> tuple[Tensor, Tensor]:
@@ -51,11 +51,11 @@ CHOOSE = Procedure(
 )
 _LOGITS_GRADIENT = Procedure(
     "route_backward(Tensor grad, Tensor logits, Tensor experts, bool over_all) -> Tensor",
-    lambda grad, *args: backend_of(grad).logits_gradient(grad, *args),
+    lambda grad, *args: kernels_for(__package__, grad.device).logits_gradient(grad, *args),
     lambda grad, logits, *_: logits.new_empty(logits.shape),
 )
 SORT_SLOTS = Procedure(
     "sort_slots(Tensor experts, int count) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda experts, count: backend_of(experts).sort_slots(experts, count),
+    lambda experts, count: kernels_for(__package__, experts.device).sort_slots(experts, count),
     _fake_sort,
 )

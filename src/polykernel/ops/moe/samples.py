@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._samples import Entry, Maker, Sample, Workload
 from ..activation.reference import silu_and_mul
+from ..mx.formats import BLOCK
 from . import grouped_matmul, moe, reference, route
-from .checks import MX_BLOCK
 
 # The number of experts, k, and the hidden and intermediate sizes.
 QWEN3_30B, GPT_OSS_20B, SMALL = (128, 8, 2048, 768), (32, 4, 2880, 2880), (16, 4, 256, 128)
@@ -37,7 +37,7 @@ def _weight(make: Maker, count: int, width: int, terms: int) -> Tensor:
 
 def _packed(make: Maker, count: int, width: int, terms: int) -> tuple[Tensor, Tensor]:
     """Random MXFP4 that is about as large as `_weight`."""
-    scales = make.integers(2, count, width, -(-terms // MX_BLOCK), dtype=torch.uint8)
+    scales = make.integers(2, count, width, -(-terms // BLOCK), dtype=torch.uint8)
     return make.integers(
         256, count, width, terms // 2, dtype=torch.uint8
     ), scales + 126 - terms.bit_length() // 2
@@ -119,7 +119,7 @@ def _layer_workload(tokens: int, sizes: Sizes, **options: bool) -> Workload:
         return _layer(make, tokens, sizes, **options)
 
     if options.get("packed"):
-        return Workload(shape, build, moved, moved, fixed_bytes=weights // 2 + weights // MX_BLOCK)
+        return Workload(shape, build, moved, moved, fixed_bytes=weights // 2 + weights // BLOCK)
     return Workload(
         shape, build, moved + weights, moved + 2 * weights, 0, _dense_products if is_large else None
     )

@@ -1,7 +1,6 @@
 """The conversions as torch operators. Values are uint8 here: not every chip has pointers to float8."""
 
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from ...runtime import backends
 from ...runtime.plan import Buffer, Plan
 from .._context import backend_for, needs_pytorch_operators
 from .._procedure import Procedure
-from .._routine import run_plan
+from .._routine import kernels_for, run_plan
 from .formats import BLOCK, FORMATS
 from .layout import resized, shared, work_of
 
@@ -25,7 +24,7 @@ def has_kernel(dtype: torch.dtype, *tensors: Tensor) -> bool:
 def _backend(plan: Plan, numbers: Buffer) -> Any:
     if numbers.dtype not in backends.KERNEL_DTYPES:
         raise TypeError(f"the kernels do not take {numbers.dtype}; call the function in polykernel.ops")
-    return import_module(f".{backends.kernel_backend(plan.device)}", __package__)
+    return kernels_for(__package__, plan.device)
 
 
 def _quantized_shapes(x: Tensor | Buffer, format: str, axis: int) -> list[tuple[int, ...]]:
