@@ -65,7 +65,7 @@ class Launch:
         return self.kernel.__name__, types, *self.constants.items(), *self.options.items()
 
     def __call__(self, tensors: Sequence[Any], /) -> None:
-        matrices = [_descriptor(tensors[blocks.buffer.slot], blocks) for blocks in self.blocks]
+        matrices = [_descriptor(blocks, tensors) for blocks in self.blocks]
         pointers = [buffer and _view(tensors[buffer.slot], buffer.offset) for buffer in self.pointers]
         self.kernel[(self.grid,)](*matrices, *pointers, *self.scalars, **self.constants, **self.options)
 
@@ -108,7 +108,7 @@ def launch(
     if plan.device.type == "meta":
         plan.steps.append(lambda _: rehearsed.append(ordinary))
         return
-    if blocks or interpreting():
+    if interpreting():
         plan.steps.append(ordinary)
         return
     with torch.get_device_module(plan.device).device(plan.device.index):
@@ -123,21 +123,23 @@ def is_known_version() -> bool:
 
 
 def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
-    stand_ins = [buffer and _StandIn(buffer) for buffer in launch.pointers]
+    stand_ins = [_descriptor(blocks, None) for blocks in launch.blocks]
+    stand_ins += [buffer and _StandIn(buffer) for buffer in launch.pointers]
     arguments = {**launch.constants, **launch.options}
     compiled = launch.kernel.warmup(*stand_ins, *launch.scalars, grid=(1,), **arguments)
     stream = partial(triton.runtime.driver.active.get_current_stream, device_index)
     pointers = places(launch.pointers)
-    parameters = launch.kernel.params[len(pointers) :]
+    parameters = launch.kernel.params[len(stand_ins) :]
     rest = (*launch.scalars, *(launch.constants[p.name] for p in parameters[len(launch.scalars) :]))
     grid, metadata = launch.grid, compiled.metadata
 
     def step(tensors: Sequence[Any]) -> None:
-        addresses = [place and tensors[place[0]].data_ptr() + place[1] for place in pointers]
+        args = [_descriptor(blocks, tensors) for blocks in launch.blocks]
+        args += [place and tensors[place[0]].data_ptr() + place[1] for place in pointers]
         run = compiled.run  # The first access loads the kernel onto the current device.
-        run(grid, 1, 1, stream(), compiled.function, compiled.packed_metadata, *[None] * 3, *addresses, *rest)
+        run(grid, 1, 1, stream(), compiled.function, compiled.packed_metadata, *[None] * 3, *args, *rest)
 
-    if not nvidia or any(getattr(metadata, name, None) for name in NEEDS_TRITONS_LAUNCHER):
+    if not nvidia or launch.blocks or any(getattr(metadata, name, None) for name in NEEDS_TRITONS_LAUNCHER):
         return step
     scalars = [_bits(value, p.annotation) for value, p in zip(launch.scalars, parameters, strict=False)]
     return DriverLaunch(
@@ -198,10 +200,10 @@ def _view(tensor: torch.Tensor, offset: int) -> torch.Tensor:
     return tensor.detach().as_strided((1,), (1,), tensor.storage_offset() + offset) if offset else tensor
 
 
-def _descriptor(tensor: torch.Tensor, blocks: Blocks) -> object:
+def _descriptor(blocks: Blocks, tensors: Sequence[Any] | None) -> object:
+    """Without `tensors`, one that will do for compiling."""
     from triton.tools.tensor_descriptor import TensorDescriptor  # Older versions lack it.
 
     buffer = blocks.buffer
-    return TensorDescriptor(
-        _view(tensor, buffer.offset), list(buffer.shape), list(buffer.strides), list(blocks.shape)
-    )
+    base = _StandIn(buffer) if tensors is None else _view(tensors[buffer.slot], buffer.offset)
+    return TensorDescriptor(base, list(buffer.shape), list(buffer.strides), list(blocks.shape))

@@ -43,6 +43,13 @@ def branchless_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def coarse_sigmoid(x: tl.tensor) -> tl.tensor:
+    """Well within fp16's last place. A division would spend more on checking its range than this takes."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def erf(x: tl.tensor) -> tl.tensor:
     """The error function, with the coefficients that CUDA 13 uses and so with eager's bits.
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
-from ...runtime.triton_math import coarse_normal_cdf, erf, exp, round_to, tanh
+from ...runtime.triton_math import coarse_normal_cdf, coarse_sigmoid, erf, exp, round_to, tanh
 from ...runtime.triton_tiles import load_tile, own_tiles, row_mask, store_tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -23,7 +23,7 @@ def _logistic(x: tl.tensor, u: tl.tensor, du: tl.tensor, EXACT: tl.constexpr):  
         sigmoid = tl.div_rn(1.0, denominator)
         value = tl.div_rn(x, denominator)
     else:
-        sigmoid = 1.0 / (1.0 + tl.exp2(u * -LOG2_E))
+        sigmoid = coarse_sigmoid(u)
         value = x * sigmoid
     return value, sigmoid * tl.fma(x * (1.0 - sigmoid), du, 1.0)
 

@@ -1,22 +1,10 @@
 """One kernel for forward and backward. x's stride arrives in units of VECTOR, the other lengths of HALF."""
 
-import triton
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
-from ...runtime.triton_math import exp, round_to
+from ...runtime.triton_math import coarse_sigmoid, exp, round_to
 from ...runtime.triton_tiles import load_tile, own_tiles, row_mask, store_tile
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
-    if EXACT:
-        value = tl.div_rn(1.0, 1.0 + exp(-x))
-    else:
-        value = 1.0 / (1.0 + tl.exp2(x * -LOG2_E))
-    return value
 
 
 @kernel
@@ -55,7 +43,10 @@ def clamped_swiglu(
         gate = tl.where(given_gate > limit, limit, given_gate)
         linear = tl.where(given_linear > limit, limit, given_linear)
         factor = tl.where(linear < -limit, -limit, linear) + 1.0
-        sigmoid = _sigmoid(gate * alpha, x.dtype.element_ty == tl.float32)
+        if x.dtype.element_ty == tl.float32:
+            sigmoid = tl.div_rn(1.0, 1.0 + exp(-(gate * alpha)))
+        else:
+            sigmoid = coarse_sigmoid(gate * alpha)
         value = round_to(gate * sigmoid, x)
         if d_x is None:
             store_tile(result, tl.cast(result_stride, tl.int64) * HALF, row, pair, mask, value * factor)
