@@ -190,3 +190,13 @@ def test_neither_import_nor_kernelize_loads_a_heavy_library():
         "sys.exit(str({'triton', 'transformers', 'torch._dynamo'} & set(sys.modules) or '') or 0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_shallow_copy_runs_and_is_restored_as_a_module_of_its_own():
+    model = polykernel.kernelize(Norm())
+    shallow, x = copy.copy(model), torch.randn(3, len(model.scale))
+    assert torch.equal(shallow(x), model(x))
+    shallow.tiny = 0.5
+    assert pickle.loads(pickle.dumps(shallow)).tiny == 0.5
+    assert vars(polykernel.restore(shallow)).keys() == vars(Norm()).keys()
+    assert polykernel.report(model).replaced

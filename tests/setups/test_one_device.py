@@ -137,9 +137,16 @@ def from_disk(model, folder):
     return polykernel.kernelize(loaded)
 
 
+def with_dill(model):
+    """`datasets.map` hashes its function in this way, and sends it to other processes."""
+    dill = pytest.importorskip("dill")
+    return dill.loads(dill.dumps(model))
+
+
 HISTORIES = {
     "deepcopy": lambda model, _: copy.deepcopy(model),
     "pickle": lambda model, _: pickle.loads(pickle.dumps(model)),
+    "dill, twice over": lambda model, _: with_dill(with_dill(copy.deepcopy(model))),
     "save_pretrained": from_disk,
     "kernelized twice": lambda model, _: polykernel.kernelize(model),
 }

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from .record import ATTRIBUTE, Record, record_of
+from .state import GETTER, store_forward_by_name
 
 # Accelerate puts a wrapper in `forward`, which calls whatever is in this attribute.
 _WRAPPED_SLOT = "_old_forward"
@@ -36,8 +37,7 @@ def install(record: Record) -> None:
     if record.function is not None and (slot := free_slot(record.module)):
         attributes[slot] = MethodType(record.function, record.module)
         attributes[_REPLICATE] = partial(_replicate, record.module)
-        for name in ("forward", slot):  # Unpickling needs them to come after the record.
-            attributes[name] = attributes.pop(name)
+        store_forward_by_name(record.module)
 
 
 def guard_against_resets(module: nn.Module) -> None:
@@ -52,8 +52,8 @@ def uninstall(module: nn.Module) -> None:
         del attributes["forward"]
     if _is_ours(module, _WRAPPED_SLOT):
         attributes[_WRAPPED_SLOT] = MethodType(type(module).forward, module)
-    attributes.pop(ATTRIBUTE, None)
-    attributes.pop(_REPLICATE, None)
+    for name in (ATTRIBUTE, _REPLICATE, GETTER):
+        attributes.pop(name, None)
     for name in _RESETTERS:
         if getattr(attributes.get(name), "func", None) is _call_keeping_forwards:
             del attributes[name]
@@ -76,6 +76,7 @@ def _call_keeping_forwards(model: nn.Module, name: str, /, *args: Any, **kwargs:
 def _replicate(module: nn.Module) -> nn.Module:
     """nn.DataParallel's shallow copy, whose forward would still be bound to the original and its weights."""
     replica: nn.Module = getattr(type(module), _REPLICATE)(module)
+    vars(replica).pop(GETTER, None)
     if (record := record_of(module)) and _is_ours(module, "forward"):
         del vars(replica)["forward"]
         install(replace(record, module=replica))
@@ -84,4 +85,4 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 def _is_ours(module: nn.Module, slot: str) -> bool:
     record, current = record_of(module), vars(module).get(slot)
-    return record is not None and isinstance(current, MethodType) and current.__func__ is record.function
+    return record is not None and getattr(current, "__func__", False) is record.function

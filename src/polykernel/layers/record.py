@@ -13,6 +13,7 @@ from torch import nn
 
 from ..recognize import Formula
 from .forwards import Recipe, forward_function
+from .state import store_forward_by_name
 
 ATTRIBUTE = "_polykernel"
 
@@ -42,12 +43,10 @@ class Record:
             self.outcomes.append(outcome)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Record":
-        return replace(
-            self,
-            module=copy.deepcopy(self.module, memo),
-            formula=copy.deepcopy(self.formula, memo),
-            lapses={},
-        )
+        module = copy.deepcopy(self.module, memo)
+        if self.function is not None:
+            store_forward_by_name(module)
+        return replace(self, module=module, formula=copy.deepcopy(self.formula, memo), lapses={})
 
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = self.recipe if "forward" in vars(self.module) else None
@@ -85,6 +84,7 @@ def _unpickle(
         )
         return Record(module, outcomes, [])
     vars(module)["forward"] = MethodType(function, module)
+    store_forward_by_name(module)
     return Record(module, outcomes, notes, formula, recipe, function)
 
 
