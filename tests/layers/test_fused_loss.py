@@ -370,6 +370,37 @@ def test_a_classifiers_head_is_left_alone():
     assert "loss" not in {entry.kind for entry in polykernel.report(polykernel.kernelize(model)).replaced}
 
 
+def test_so_is_your_own_classifiers_whose_logits_can_be_read_after_a_step():
+    model = OwnModel(lambda logits: logits)
+    model.mix, model.head = nn.Linear(8, 64), nn.Linear(64, 64)
+    with pytest.warns(UserWarning, match="replaced nothing"):
+        polykernel.kernelize(model)
+    (entry,) = polykernel.report(model).skipped
+    assert (entry.kind, "head is a classifier" in entry.reason) == ("loss", True)
+
+
+class ClampsItsHead(OwnModel):
+    def forward(self, tokens, targets=None):
+        logits = self.head(self.embed(tokens))
+        self.head.weight.data.clamp_(-0.1, 0.1)
+        return self.criterion(logits.view(-1, 64), targets.view(-1))
+
+
+def test_a_forward_that_changes_its_head_through_data_keeps_its_logits():
+    with pytest.warns(UserWarning, match="replaced nothing"):
+        models = twins(ClampsItsHead(None))
+    tokens = batch()["input_ids"]
+    assert_same_gradients(models, lambda model: model(tokens, tokens))
+    assert "through .data" in polykernel.report(models[0]).skipped[0].reason
+
+
+def test_such_a_change_out_of_sight_raises():
+    model = polykernel.kernelize(OwnModel(lambda logits: (model.head.weight.data.mul_(2), logits)[1]))
+    tokens = batch()["input_ids"]
+    with pytest.raises(RuntimeError, match="changed between its call and the loss"):
+        model(tokens, tokens)
+
+
 def test_a_copy_fuses_too_and_the_logits_hold_no_memory_for_ever(calls):
     model = copy.deepcopy(twins(causal_lm("gemma2", layers=1))[0])
     gc.disable()

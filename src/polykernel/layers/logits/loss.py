@@ -33,6 +33,7 @@ def fused_loss(projection: Projection, step: Step, *args: Any, **kwargs: Any) ->
     added, version = step.bias or (None, None)
     if added is not None and (added._version != version or is_distributed(linear_weight)):
         return None
+    projection.assert_same_samples()
     # What was detached, or made under no_grad, must stay out of the graph.
     with (
         torch.set_grad_enabled(torch.is_grad_enabled() and logits.requires_grad),

@@ -16,6 +16,10 @@ STALE = (
     "or input has since been changed or freed. Read them before the optimizer step (logits.clone() will do), "
     "or call the model without labels"
 )
+CHANGED = (
+    "the head's weight was changed between its call and the loss, which kernelize has fused. "
+    "Clone the logits before that change"
+)
 
 
 class Projection:
@@ -32,9 +36,14 @@ class Projection:
         """By the tensors' versions, which cost no wait for the device."""
         return self._versions == self._current_versions()
 
+    def assert_same_samples(self) -> None:
+        """Of untouched tensors. On a GPU it is a device assertion, so that the host need not wait."""
+        for sample, current in zip(self._samples, self._current_samples(), strict=True):
+            torch._assert_async((_bits(sample) == _bits(current)).all(), CHANGED)
+
     def require_fresh(self) -> None:
         pairs = zip(self._samples, self._current_samples(), strict=True) if self.is_untouched() else None
-        if pairs is None or not all(_same_bits(*pair) for pair in pairs):
+        if pairs is None or not all(torch.equal(*map(_bits, pair)) for pair in pairs):
             raise RuntimeError(STALE)
 
     def compute(self) -> Tensor:
@@ -73,6 +82,5 @@ def _columns(tensor: Tensor) -> Tensor:
     return tensor.detach()[..., :: max(1, step)]
 
 
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    integer = torch.int32 if first.element_size() == 4 else torch.int16
-    return torch.equal(first.view(integer), second.view(integer))
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.int32 if tensor.element_size() == 4 else torch.int16)

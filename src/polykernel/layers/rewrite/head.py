@@ -8,7 +8,7 @@ import ast
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -32,6 +32,7 @@ class HeadCall(Site):
     node: ast.Call
     labels: str | None  # The parameter, if the forward has one.
     later: list[tuple[str, ...]]  # What the forward calls after it.
+    precedes_data: bool  # Whether the forward then takes the `.data` of an attribute, or of the call's input.
 
     @classmethod
     def find(cls, function: ast.FunctionDef) -> Iterator[Site]:
@@ -45,7 +46,7 @@ class HeadCall(Site):
         names = [dotted_name(call.func) for call in calls]
         for index, call in enumerate(calls):
             if len(names[index]) == 2 and (labels or _has_one_input(call)):
-                yield cls(call, labels, names[index + 1 :])
+                yield cls(call, labels, names[index + 1 :], _precedes_data(call, nodes))
 
     @classmethod
     def suspect(cls, scope: Scope, reason: str) -> Iterator[Finding]:
@@ -64,11 +65,21 @@ class HeadCall(Site):
             return None
         announced = callee in scope.announced_heads and _has_one_input(self.node)
         if self.labels is None:
-            return Finding(None, Edit(number, _ANNOUNCED)) if announced else None
+            return Finding(None, Edit(number, _ANNOUNCED)) if announced and not self.precedes_data else None
         if not (_has_one_input(self.node) and (announced or self._is_head(scope, callee))):
             return None if mentions(self.labels, self.node) else _around_head(scope, child, callee, number)
-        edit = Edit(number, _ANNOUNCED if announced else None)
-        return _refusal(child, callee) or Finding("loss", edit, reason=_WHEN)
+        if refusal := _refusal(child, callee):
+            return refusal
+        if self.precedes_data:
+            return Finding(
+                "loss", reason=f"after the call of {child}, its forward may change it through .data"
+            )
+        outputs, inputs = cast(nn.Linear, callee).out_features, cast(nn.Linear, callee).in_features
+        if not announced and outputs <= inputs and callee is not _declared_head(scope.module):
+            return Finding(
+                "loss", reason=f"{child} is a classifier, whose logits take no more room than its input"
+            )
+        return Finding("loss", Edit(number, _ANNOUNCED if announced else None), reason=_WHEN)
 
     def _is_head(self, scope: Scope, module: nn.Module) -> bool:
         if hasattr(scope.module, "get_output_embeddings"):
@@ -118,6 +129,17 @@ def _refusal(name: str, head: nn.Module) -> Finding | None:
     if isinstance(head, nn.Linear) and cls.forward is nn.Linear.forward:
         return None
     return Finding("loss", reason=f"{name} is a {cls.__module__}.{cls.__name__}, not a plain linear layer")
+
+
+def _precedes_data(call: ast.Call, nodes: list[ast.AST]) -> bool:
+    inputs = [dotted_name(argument) for argument in call.args]
+    return any(
+        isinstance(node, ast.Attribute)
+        and node.attr == "data"
+        and (node.lineno, node.col_offset) > (call.end_lineno, call.end_col_offset)
+        and (not isinstance(node.value, ast.Name) or (node.value.id,) in inputs)
+        for node in nodes
+    )
 
 
 def _has_one_input(call: ast.Call) -> bool:
