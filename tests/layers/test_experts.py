@@ -408,3 +408,14 @@ def test_generation(native_device, calls):
     found, expected = (model.generate(prompt, min_new_tokens=4, max_new_tokens=4) for model in models)
     assert torch.equal(found, expected)
     assert calls["moe"] == 4
+
+
+def test_under_vmap_the_layers_own_code_runs(native_device, calls):
+    x, gates = (
+        torch.randn(2, 9, HIDDEN, device=native_device),
+        torch.rand(2, 9, EXPERTS, device=native_device),
+    )
+    gates, experts = gates.topk(3)
+    modules = pair(native_device, implementation="batched_mm")
+    assert torch.equal(*(torch.vmap(module)(x, experts, gates) for module in modules))
+    assert calls["moe"] == 0

@@ -1,5 +1,7 @@
 """Routing and the experts' products, beyond what the catalogue's tests cover."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -266,9 +268,49 @@ def test_the_host_never_waits(gpu, tokens):
     assert all(map(torch.equal, captured, step()))
 
 
+@pytest.mark.parametrize(
+    ("x", "weight", "gate", "upstream"),
+    [(2.0**-16, 1.0, 2.0**-10, 2.0**10), (0.25, 4.0, 2.0**-6, 2.0**15)],
+    ids=["a small row times a small gate", "a large gradient before its gate"],
+)
+def test_fp16_has_eagers_range_under_loss_scaling(device, x, weight, gate, upstream):
+    def full(value, dimensions=2):
+        return torch.full((1,) * dimensions, value, dtype=torch.float16, device=device)
+
+    args = full(x), full(weight, 3), full(0).long(), full(gate)
+    (_, *gradients), _ = accuracy.run(ops.grouped_matmul, args, upstream=[full(upstream)])
+    assert [g.item() for g in gradients] == [
+        upstream * gate * weight,
+        upstream * gate * x,
+        upstream * x * weight,
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_trace_and_vmap_follow_each_calls_routing(native_device):
+    def function(x, experts):
+        return ops.moe(x, experts, gates, *weights)
+
+    x, experts, gates, *weights = layer(native_device)
+    choices = torch.stack([experts, experts // 2])
+    expected = torch.stack([function(x, each) for each in choices])
+    torch.testing.assert_close(torch.jit.trace(function, (x, experts))(x, choices[1]), expected[1])
+    gradient = torch.func.grad(lambda *args: function(*args).sum())
+    expected = torch.stack([gradient(x, each) for each in choices])
+    torch.testing.assert_close(torch.vmap(gradient, (None, 0))(x, choices), expected)
+
+
+def test_the_reference_decodes_only_the_chosen_experts():
+    weight, scales = ops.mx_quantize(torch.randn(64, 32, 64), format="mxfp4")
+    call = partial(reference.grouped_matmul, torch.randn(1, 64), weight, torch.tensor([[5]]), scales=scales)
+    assert peak_bytes(call, torch.device("cpu")) < 2 * weight.nbytes
+
+
 X, EXPERTS, GATES, UP, DOWN = layer(torch.device("cpu"))
 BYTES = torch.zeros(4, 16, 8, dtype=torch.uint8)
-SLICED = reference.route(X[:, :4], 2)._replace(experts=EXPERTS[:2])
+ROUTING = reference.route(X[:, :4], 2)
+SLICED = ROUTING._replace(experts=EXPERTS[:2])
+STRIDED = ROUTING._replace(gather=ROUTING.gather.repeat_interleave(2)[::2])
 
 
 @pytest.mark.parametrize(
@@ -291,7 +333,10 @@ SLICED = reference.route(X[:, :4], 2)._replace(experts=EXPERTS[:2])
         (lambda: ops.moe(X, EXPERTS, GATES, UP, DOWN, activation="silu"), TypeError, "must be a function"),
         (lambda: ops.moe(X, EXPERTS, GATES, UP, DOWN, activation=list), TypeError, "must give a tensor"),
         (lambda: ops.grouped_matmul(X, UP, EXPERTS, activation=torch.t), ValueError, "with its 12 rows"),
-        (lambda: ops.grouped_matmul(X[:2], UP, SLICED), ValueError, "fields do not belong together"),
+        (lambda: ops.grouped_matmul(X[:2], UP, SLICED), ValueError, "not as route made it"),
+        (lambda: ops.grouped_matmul(X, UP, STRIDED), ValueError, "not as route made it"),
+        (lambda: ops.grouped_matmul(X, UP, EXPERTS.to_sparse()), TypeError, "experts must be a dense"),
+        (lambda: ops.route(X.to(torch.float8_e5m2), 2), TypeError, "logits must have a dtype of 16 bits"),
         (lambda: ops.moe(X, EXPERTS, GATES, BYTES, DOWN), TypeError, "gate_up_scales must be given"),
         (lambda: ops.grouped_matmul(X, BYTES, EXPERTS, scales=BYTES), ValueError, "scales must have shape"),
         (lambda: ops.grouped_matmul(X, UP[0], EXPERTS), ValueError, r"weight must be \[experts, out, in\]"),

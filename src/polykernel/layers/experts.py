@@ -10,7 +10,7 @@ from torch import Tensor, nn, strided
 from torch.compiler import is_compiling
 
 from .. import ops
-from ..ops._context import autocast_dtype, needs_reference
+from ..ops._context import autocast_dtype, intercepted, needs_pytorch_operators, needs_reference
 from ..ops._operator import widens_under_autocast
 from ..recognize import Experts
 from ..runtime import KERNEL_DTYPES
@@ -64,7 +64,8 @@ def _run(module: Any, formula: Experts, x: Any, experts: Any, gates: Any) -> Ten
         return None
     if x.dim() != 2 or experts.dim() != 2 or gates.shape != experts.shape or experts.shape[0] != x.shape[0]:
         return None
-    if is_compiling() and needs_reference(x):  # Compiled, the reference copies a weight for each slot.
+    # Compiled, traced or under vmap, the reference copies a weight for each slot.
+    if needs_reference(x) if is_compiling() else intercepted() and needs_pytorch_operators([x]):
         return None
     parameters, tensors = module._parameters, []
     dtype, cast = x.dtype, autocast_dtype(x)

@@ -29,6 +29,8 @@ def check_routing(logits: Tensor, k: int, experts: Tensor | None, padding: Tenso
 
 def check_matrix(name: str, value: Tensor, axes: str) -> None:
     check_tensor(name, value)
+    if value.element_size() == 1:
+        raise TypeError(f"{name} must have a dtype of 16 bits or more; got {value.dtype}")
     if value.dim() != 2:
         raise ValueError(f"{name} must be {axes}; got shape {tuple(value.shape)}")
 
@@ -38,9 +40,11 @@ def check_choices(x: Tensor, experts: Tensor | Routing, gates: Tensor | None, co
     if isinstance(experts, Routing):
         if experts.counts.shape != (count,):
             raise ValueError(f"experts routes to {len(experts.counts)} experts, and the weights have {count}")
-        slots = (experts.experts.numel(),)
-        if experts.gather.shape != slots or experts.scatter.shape != slots:  # A kernel would read past them.
-            raise ValueError("experts is a Routing whose fields do not belong together; pass experts.experts")
+        slots = experts.experts.numel()
+        for field, size in zip(experts[3:], (count + 1, slots, slots), strict=True):
+            is_plain = field.dtype == torch.int32 and field.is_contiguous()
+            if field.shape != (size,) or field.device != experts.experts.device or not is_plain:
+                raise ValueError("experts is a Routing that is not as route made it; pass experts.experts")
         experts = experts.experts
     _check_dtype("experts", experts, _INTEGERS, "an integer dtype", x)
     shape = experts.shape
@@ -95,5 +99,7 @@ def _check_dtype(name: str, value: object, dtypes: tuple[torch.dtype, ...], what
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have {what}; got {value.dtype}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor; got {value.layout}")
     if value.device != like.device:
         raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")

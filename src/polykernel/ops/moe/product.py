@@ -2,6 +2,8 @@
 
 A gate's gradient is `<grad, result>`, which equals `<grad @ weight, input>`. So no result is saved, and
 neither are the gathered inputs: backward gathers them again. A sorted input comes with gates.
+
+That order applies the gates last, for which fp16 lacks the range. There, backward makes the results again.
 """
 
 from collections.abc import Sequence
@@ -65,6 +67,10 @@ def _gradients(*args: Any) -> list[Tensor]:
     grad, needs_x, needs_weight, needs_bias, needs_gates = args[-5:]
     (weight, scales, bias), backend = weights, kernels_for(__package__, x.device)
     grad, d_x, d_weight, d_bias, d_gates = reference.spread(grad, order, destination), None, None, None, None
+    if gates is not None and grad.dtype == torch.float16:
+        results = backend.multiply(x, source, weights, order) if needs_gates else None
+        grad, d_gates = backend.weigh(grad, results, None, gates, order, True, False)
+        gates, needs_gates, results = None, False, None
     if needs_bias:
         column = grad.new_ones(len(grad)) if gates is None else gates.flatten()[order.gather].to(grad.dtype)
         d_bias = backend.outer_sums(grad, column[:, None], order, args[3].dtype).squeeze(2)

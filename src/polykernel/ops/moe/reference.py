@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.compiler import is_compiling
 from torch.nn import functional
 
@@ -99,19 +100,17 @@ def expert_product(
 ) -> Tensor:
     """`source` is the slots for each row of `x`, and `destination` those for each row of the result."""
     rows, (weight, scales, bias) = spread(x, order, source), weights
-    if scales is not None:
-        weight = mx_dequantize(weight, scales, format="mxfp4", dtype=x.dtype)
-    weight = weight.to(x.dtype)
-    if x.is_meta or is_compiling():  # The counts cannot be read.
-        places = torch.arange(len(rows), device=x.device, dtype=torch.int32)
+    if not _can_be_read(order.offsets):
+        weight = _decoded(weight, scales, x.dtype)
+        places = torch.arange(rows.shape[0], device=x.device, dtype=torch.int32)
         owners = torch.searchsorted(order.offsets[1:-1], places, right=True)
         routed = (places < order.offsets[-1])[:, None]
         results = (weight[owners] @ rows.where(routed, 0.0)[:, :, None]).squeeze(2)
         results = _biased(results, None if bias is None else bias[owners]).where(routed, 0.0)
     else:
         *groups, padding = rows.tensor_split(order.offsets[1:].tolist())
-        biases = [None] * len(weight) if bias is None else bias.unbind()
-        parts = list(map(_biased, map(functional.linear, groups, weight.unbind()), biases))
+        each = ([None] * len(weight) if tensor is None else tensor.unbind() for tensor in weights)
+        parts = list(map(_linear, groups, *each))
         results = functional.pad(torch.cat(parts), (0, 0, 0, len(padding)))
     return results if destination == SORTED else combine(results, gates, order, destination)
 
@@ -127,13 +126,33 @@ def combine(rows: Tensor, gates: Tensor | None, order: Order, slots: int) -> Ten
     terms = rows.index_select(0, order.scatter).where(routed, 0.0)
     if gates is not None:
         terms = terms * gates.reshape(-1, 1).where(routed, 0.0)
-    return torch.unflatten(terms, 0, (len(terms) // slots, slots)).sum(1).to(rows.dtype)
+    return torch.unflatten(terms, 0, (terms.shape[0] // slots, slots)).sum(1).to(rows.dtype)
 
 
 def order_of(
     experts: Tensor | Routing, count: int, sort: Callable[..., Sequence[Tensor]] = sort_slots
 ) -> Order:
     return Order(*(experts if isinstance(experts, Routing) else sort(experts, count))[-3:])
+
+
+def _can_be_read(offsets: Tensor) -> bool:
+    """Not if a graph would keep the values, or if under vmap there are several sets of them."""
+    if offsets.is_meta or is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    while _functorch.is_functorch_wrapped_tensor(offsets) and not _functorch.is_batchedtensor(offsets):
+        offsets = _functorch.get_unwrapped(offsets)
+    return not _functorch.is_batchedtensor(offsets)
+
+
+def _linear(rows: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+    """One expert's results. MXFP4 is decoded only for an expert that has rows."""
+    if scales is not None and not len(rows):
+        weight, scales = rows.new_zeros(()).expand(len(weight), rows.shape[1]), None
+    return _biased(functional.linear(rows, _decoded(weight, scales, rows.dtype)), bias)
+
+
+def _decoded(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if scales is None else mx_dequantize(weight, scales, format="mxfp4", dtype=dtype)
 
 
 def _biased(results: Tensor, bias: Tensor | None) -> Tensor:
