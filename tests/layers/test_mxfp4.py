@@ -12,6 +12,8 @@ from layers.test_compile import Recorder
 from setups import training
 
 import polykernel
+from polykernel.measure.compare.models import pretrained_model
+from polykernel.measure.turns import silent
 
 transformers = pytest.importorskip("transformers")
 
@@ -164,6 +166,25 @@ def test_checkpoints_that_are_not_in_mxfp4(checkpoint, tmp_path):
     edit_config(shutil.copytree(checkpoint, tmp_path / "ragged"), intermediate_size=48)
     with pytest.raises(ValueError, match="multiples of 32"):
         load(tmp_path / "ragged")
+
+
+def test_a_packed_tensor_that_is_missing_or_misshapen(checkpoint, tmp_path):
+    with pytest.raises(ValueError, match=r"for 0 of 2 layers in the shape \(8, "):
+        load(checkpoint, num_local_experts=8, ignore_mismatched_sizes=True)
+    tensors = load_file(checkpoint / WEIGHTS)
+    shutil.copy(checkpoint / "config.json", tmp_path)
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    assert torch.equal(logits(load(tmp_path)), logits(load(checkpoint)))
+    del tensors["model.layers.0.mlp.experts.down_proj_scales"]
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="down_proj_scales for 1 of 2 layers"):
+        load(tmp_path)
+
+
+def test_compare_takes_the_dequantised_twin(checkpoint):
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    model = pretrained_model(str(checkpoint), config, torch.device("cpu"), torch.float32, silent)
+    assert torch.equal(logits(model), logits(dequantised(checkpoint, "cpu")))
 
 
 def test_the_config_survives_a_round_trip_and_can_be_used_again(checkpoint):

@@ -5,12 +5,12 @@ of the caller's. The method is passed as one of those, and set back as soon as i
 """
 
 from collections import Counter
-from itertools import product
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
+from transformers.modeling_utils import load_state_dict
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -65,23 +65,30 @@ class PackedQuantizer(HfQuantizer):  # type: ignore[misc]
         }
         if not found:
             raise ValueError(f"mxfp4_config() loads GPT-OSS's experts, and {type(model).__name__} has none")
-        _require_packed_tensors(kwargs.get("checkpoint_files") or [], len(found))
-        for name, old in found.items():
-            with torch.device("meta"):
-                sizes = old.num_experts, old.hidden_size, old.intermediate_size
-                model.set_submodule(name, PackedExperts(*sizes, old.alpha, old.limit))
+        with torch.device("meta"):
+            packed = {
+                name: PackedExperts(
+                    old.num_experts, old.hidden_size, old.intermediate_size, old.alpha, old.limit
+                )
+                for name, old in found.items()
+            }
+        if files := kwargs.get("checkpoint_files"):
+            _require_tensors(files, packed.values())
+        for name, experts in packed.items():
+            model.set_submodule(name, experts)
 
 
-def _require_packed_tensors(files: list[str], layers: int) -> None:
-    """transformers only warns of a missing tensor, and would leave whatever bytes were in memory."""
-    if not files or not all(str(file).endswith(".safetensors") for file in files):
-        return
-    names: Counter[str] = Counter()
-    for file in files:
-        with safe_open(file, "pt") as tensors:
-            names.update(key.rpartition(".")[2] for key in tensors.keys())  # noqa: SIM118
-    for name in map("_".join, product(("gate_up_proj", "down_proj"), ("blocks", "scales", "bias"))):
-        if names[name] < layers:
+def _require_tensors(files: list[str], layers: Iterable[PackedExperts]) -> None:
+    """transformers may only warn of a missing or misshapen tensor, and leave its memory as it was."""
+    needed = Counter((name, tuple(p.shape)) for layer in layers for name, p in layer.named_parameters())
+    stored = Counter(
+        (key.rpartition(".")[2], tuple(tensor.shape))
+        for file in files
+        for key, tensor in load_state_dict(file, map_location="meta").items()
+    )
+    for (name, shape), count in needed.items():
+        if stored[name, shape] < count:
             raise ValueError(
-                f"config.json says MXFP4, but the checkpoint has {name} for {names[name]} of {layers} layers"
+                f"the config asks for MXFP4 experts, but the checkpoint has {name} for "
+                f"{stored[name, shape]} of {count} layers in the shape {shape}"
             )

@@ -17,6 +17,10 @@ def pretrained_model(
     name: str, config: Any, device: torch.device, dtype: torch.dtype, progress: Progress
 ) -> nn.Module:
     transformers = import_transformers()
+    options = {}
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        progress("decoding the MXFP4 experts, for which eager has no code")
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     try:
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             name,
@@ -25,6 +29,7 @@ def pretrained_model(
             trust_remote_code=False,
             output_loading_info=True,
             generation_config=transformers.GenerationConfig(),  # Unused, and would read config.json again.
+            **options,
         )
     except Exception as error:
         remedy = "--random-weights needs only the config"
