@@ -8,6 +8,7 @@ from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 from .clocks import Call
+from .turns import no_collection
 
 
 def peak_bytes(call: Call, device: torch.device) -> int | None:
@@ -17,10 +18,19 @@ def peak_bytes(call: Call, device: torch.device) -> int | None:
     module = torch.get_device_module(device)
     if not hasattr(module, "max_memory_allocated"):
         return None
+    _drain_autograd(device)
     module.reset_peak_memory_stats(device)
     before = module.memory_allocated(device)
-    call()
+    with no_collection():
+        call()
     return int(module.max_memory_allocated(device) - before)
+
+
+def _drain_autograd(device: torch.device) -> None:
+    """Its thread may still hold the last backward's tensors, whose release would hide as many new bytes."""
+    with torch.inference_mode(False), torch.enable_grad():
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        torch.autograd.grad(-nothing, nothing, nothing.detach())
 
 
 def _cpu_peak_bytes(call: Call) -> int:

@@ -59,7 +59,7 @@ class Contest:
         """The times that each turn returned, round by round, until `seconds` have passed."""
         times: dict[str, list[float]] = {name: [] for name in turns}
         deadline = perf_counter() + seconds
-        with _no_collection():
+        with no_collection():
             for index in range(most):
                 if index >= fewest and perf_counter() > deadline:
                     break
@@ -88,8 +88,8 @@ def _order(names: list[str], index: int) -> list[str]:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """A collection inside a turn would be charged to whoever happened to be running."""
+def no_collection() -> Iterator[None]:
+    """A collection's time, and the memory that it frees, would go to whoever happened to be running."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

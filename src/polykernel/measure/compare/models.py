@@ -36,6 +36,9 @@ def pretrained_model(
         raise MeasureError(f"cannot load the weights of {name!r} ({remedy}): {one_line(error)}") from None
     if missing := sorted(loading["missing_keys"]):
         progress(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}; they are random")
+    for name, module in model.named_modules() if options else ():
+        if name.endswith(".experts"):  # transformers 5.17 decodes to bf16 whatever the dtype.
+            module.to(dtype)
     return cast(nn.Module, model).to(device)
 
 
