@@ -12,11 +12,11 @@ from polykernel.measure.bench.plot import COLOURS
 from polykernel.measure.turns import COMPILE, EAGER, LIGER, OURS
 
 LABELS = {EAGER: "eager", LIGER: "Liger-Kernel", COMPILE: "torch.compile", OURS: "polykernel"}
-# Each panel's title, phase, field, the field's unit, and its format.
+# Each panel's title, phase, field, the field's unit (None for eager's value), and its format.
 PANELS = [
     ("Training step (ms)", "train", "seconds", 1e-3, "%.0f"),
     ("Its peak memory (GiB)", "train", "peak_bytes", 2**30, "%.1f"),
-    ("Decoding (ms per token)", "decode", "seconds", 1e-3, "%.1f"),
+    ("Decoding a token (eager = 1)", "decode", "seconds", None, "%.2f"),
 ]
 THICKNESS = 0.21
 
@@ -26,10 +26,11 @@ def draw(results: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10, 1.1 + 0.95 * len(models)), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharey=True)
     for axes, (title, phase, field, unit, number) in zip(panels, PANELS, strict=True):
-        ran = [name for name in LABELS if all(name in found[phase]["results"] for found in models.values())]
+        rows = [found[phase]["results"] for found in models.values()]
+        ran = [name for name in LABELS if all(name in row for row in rows)]
         for place, name in enumerate(ran):
             heights = [index + (place - (len(ran) - 1) / 2) * THICKNESS for index in range(len(models))]
-            values = [found[phase]["results"][name][field] / unit for found in models.values()]
+            values = [row[name][field] / (unit or row[EAGER][field]) for row in rows]
             bars = axes.barh(heights, values, THICKNESS, color=COLOURS[name], label=LABELS[name])
             axes.bar_label(bars, fmt=number, fontsize=8, padding=2)
         axes.set_title(title, fontsize=10)
