@@ -11,6 +11,7 @@ from polykernel import ops
 from polykernel.measure.memory import peak_bytes
 from polykernel.ops.catalogue import Maker
 from polykernel.ops.moe import reference
+from polykernel.runtime import backends
 from support import accuracy
 
 NAN, INF = float("nan"), float("inf")
@@ -348,3 +349,12 @@ STRIDED = ROUTING._replace(gather=ROUTING.gather.repeat_interleave(2)[::2])
 def test_errors_name_the_argument(call, error, text):
     with pytest.raises(error, match=text):
         call()
+
+
+def test_the_interpreters_product_does_not_depend_on_the_hosts_blas(device):
+    if not (backends.forced == "triton" and device.type == "cpu"):
+        pytest.skip("needs Triton's interpreter")
+    make = Maker(device, torch.float32)
+    x, weight = make(8, 16), make(1, 16, 16)
+    result = ops.grouped_matmul(x, weight, make.integers(1, 8, 1))
+    assert torch.equal(result[:, 0], (x.double() @ weight[0].double().T).float())

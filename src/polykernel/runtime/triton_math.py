@@ -101,8 +101,10 @@ def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + left @ right`. fp32 keeps all its bits, as it does in PyTorch by default."""
     if INTERPRETED:
-        left, right = left.to(tl.float32), right.to(tl.float32)  # It would multiply bf16's bits as integers.
-    if left.dtype == tl.float32:
+        # NumPy would multiply bf16's bits as integers, and sum fp32 in an order that varies with the CPU.
+        left, right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
+        total = (tl.dot(left, right, out_dtype=tl.float64) + total).to(tl.float32)
+    elif left.dtype == tl.float32:
         # One running sum of all the terms would err more than the BLAS. The compiler folds a plain add in.
         total = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
     else:
