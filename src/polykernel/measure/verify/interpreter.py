@@ -1,5 +1,6 @@
 """Repairs to Triton's interpreter."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 def repair_interpreter() -> None:
     _round_bfloat16()
     _patch_once_a_launch()
+    _skip_unread_overflow_checks()
 
 
 def _round_bfloat16() -> None:
@@ -49,3 +51,11 @@ def _patch_once_a_launch() -> None:
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
+
+
+def _skip_unread_overflow_checks() -> None:
+    """The interpreter redoes each integer sum and product in 64 bits, for an assertion that it drops."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    if not builder.options.debug:
+        builder.options = replace(builder.options, sanitize_overflow=False)
