@@ -11,7 +11,6 @@ from pathlib import PurePosixPath
 import pytest
 import torch
 from authoring.projects import COMPILED, VERIFY, contents, example, project
-from filelock import FileLock
 
 import polykernel
 from polykernel.repos.build import build, library
@@ -41,13 +40,8 @@ def check_softcap(kernel, device):
 
 
 @pytest.fixture(scope="session")
-def softcap(tmp_path_factory):
-    """Built by whichever of pytest's workers needs it first."""
-    base = tmp_path_factory.getbasetemp()
-    parent = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "softcap"
-    with FileLock(f"{parent}.lock"):
-        if not parent.exists():
-            build(example("softcap-compiled", parent), ["cpu"])
+def softcap(build_once):
+    parent = build_once("softcap", lambda folder: build(example("softcap-compiled", folder), ["cpu"]))
     (variant,) = parent.glob("*/build/*")
     return variant
 

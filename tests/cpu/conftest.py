@@ -27,11 +27,11 @@ def cpu_backend():
 
 
 @pytest.fixture(scope="session")
-def neon_emulator(tmp_path_factory):
+def neon_emulator(build_once):
     if absent := [tool for tool in (emulator.COMPILER, emulator.QEMU) if not shutil.which(tool)]:
         give_up = pytest.fail if os.environ.get("POLYKERNEL_REQUIRE_EMULATOR") == "1" else pytest.skip
         give_up(f"emulating NEON needs {' and '.join(absent)} (apt install g++-aarch64-linux-gnu qemu-user)")
-    running = emulator.Emulator(emulator.build(tmp_path_factory.mktemp("neon")))
+    running = emulator.Emulator(build_once("neon", emulator.build) / emulator.PROGRAM)
     with running.process:
         yield running
 

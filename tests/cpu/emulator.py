@@ -10,21 +10,20 @@ import torch
 
 from polykernel.runtime.plan import AddressCall
 
-COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
+COMPILER, QEMU, PROGRAM = "aarch64-linux-gnu-g++", "qemu-aarch64", "replay"
 PACKAGE = Path(__file__).parents[2] / "src" / "polykernel"
 RUNTIME = PACKAGE / "runtime" / "cpu"
 KERNEL_SOURCES = [*sorted(PACKAGE.glob("ops/*/*.cpp")), RUNTIME / "table.cpp"]
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", f"-I{PACKAGE}"]
 
 
-def build(folder: Path) -> Path:
+def build(folder: Path) -> None:
     # Nothing selects the portable kernels here, so the NEON table stands in for theirs.
     names = ["-DPOLYKERNEL_AARCH64", "-DPOLYKERNEL_ISA=neon", "-Dportable=neon"]
     sources = [*KERNEL_SOURCES, RUNTIME / "dispatch.cpp", RUNTIME / "threads.cpp"]
-    program, driver = folder / "replay", Path(__file__).with_name("replay.cpp")
+    program, driver = folder / PROGRAM, Path(__file__).with_name("replay.cpp")
     options = ["-O3", "-Wall", "-Wextra", "-Werror", "-static", "-pthread"]
     subprocess.run([COMPILER, *FLAGS, *names, *options, *sources, driver, "-o", program], check=True)
-    return program
 
 
 class Emulator:

@@ -1,10 +1,11 @@
-"""Fixtures for kernel repositories: a Hub, new processes, and Hugging Face's `kernels` as the judge."""
+"""Fixtures for built kernels: a Hub, new processes, shared builds, and Hugging Face's `kernels` as judge."""
 
 import os
 import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from support.hub import LocalHub
 from support.processes import Forker, Judge
@@ -35,6 +36,24 @@ def hub(monkeypatch, tmp_path_factory):
     server.cache = home / "kernels"
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def build_once(tmp_path_factory):
+    """Gives a folder that `fill` has filled, in whichever of pytest's workers needed it first."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def folder_of(name, fill):
+        folder, done = shared / name, shared / f"{name}.done"
+        with FileLock(shared / f"{name}.lock"):
+            if not done.exists():
+                folder.mkdir(exist_ok=True)
+                fill(folder)
+                done.touch()
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
