@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from torch import nn
 
 from polykernel import ops
+from polykernel.ops.activation.gating import Gating
 from polykernel.ops.normed_rope import rms_norm_rope
-from polykernel.ops.projection import Gating, project_gated
+from polykernel.ops.projection import project_gated
 
 KINDS = ("rms_norm", "gated_mlp", "rope", "experts")
 

@@ -10,9 +10,10 @@ from torch.nn import functional
 
 import polykernel
 from polykernel import ops
+from polykernel.ops.activation.gating import SPLIT
 from polykernel.ops.catalogue import Maker
 from polykernel.ops.norm.residual import rms_norm_and_input
-from polykernel.ops.projection import SPLIT, project_gated, project_shared
+from polykernel.ops.projection import project_gated, project_shared
 from support import accuracy
 from support.calls import entries_that, every_entry, first_call, variables
 

@@ -7,9 +7,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from polykernel import ops
 from polykernel._compat import engine
+from polykernel.ops.activation.gating import SPLIT
 from polykernel.ops.catalogue import CATALOGUE, Maker
 from polykernel.ops.norm.residual import rms_norm_and_input
-from polykernel.ops.projection import SPLIT, project_gated, project_shared
+from polykernel.ops.projection import project_gated, project_shared
 from support import accuracy
 from support.calls import first_call
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from polykernel import ops
 from polykernel.layers.rewrite import normed_rope, residual
-from polykernel.ops.projection import Gating
+from polykernel.ops.activation.gating import Gating
 
 
 @contextmanager

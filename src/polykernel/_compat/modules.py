@@ -1,7 +1,8 @@
 """The insides of a `torch.nn.Module`, and what other libraries keep on one."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -10,7 +11,7 @@ from torch.nn.modules import linear
 
 from . import private, probe
 
-_EMPTY = Module()
+_EMPTY, _GETATTR = Module(), Module.__getattr__
 
 
 def _attribute(library: str, name: str) -> str:
@@ -85,8 +86,31 @@ _CALL_BODY: Any = private("torch.nn:Module._call_impl", None)
 _TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_TABLES: list[Any] = [private(f"torch.nn.modules.module:_global{name}", None) for name in _TABLES]
 _AFTER, _BEFORE, _BACKWARD, _BEFORE_BACKWARD = _GLOBAL_TABLES
-_HAS_TABLES = probe("torch.nn:Module._backward_hooks", lambda: [vars(_EMPTY)[name] for name in _TABLES])
+_tables_in = itemgetter(*_TABLES)
+_HAS_TABLES = probe("torch.nn:Module._backward_hooks", lambda: _tables_in(vars(_EMPTY)))
 _LISTS_HOOKS = _HAS_TABLES and None not in _GLOBAL_TABLES
+
+
+def are_linears(layers: Iterable[Any]) -> bool:
+    """Whether calling each would do nothing but `F.linear`. A class is looked at once."""
+    cls = None
+    for layer in layers:
+        if type(layer) is not cls:
+            if not is_linear(layer) or has_hooks(layer):
+                return False
+            cls = type(layer)
+        if "forward" in (own := layer.__dict__) or any(_tables_in(own)):
+            return False
+    return True
+
+
+def submodules(module: Module, names: Sequence[str]) -> list[Any]:
+    """Attributes that no base class has, with a None unless all are children. It saves `__getattr__`."""
+    cls = type(module)
+    is_plain = cls.__getattr__ is _GETATTR and cls.__getattribute__ is object.__getattribute__
+    if is_plain and module.__dict__.keys().isdisjoint(names) and cls.__dict__.keys().isdisjoint(names):
+        return [*map(children(module).get, names)]
+    return [None]
 
 
 def hooks_below(module: Module) -> Iterator[object]:
@@ -105,13 +129,9 @@ if _LISTS_HOOKS and None not in (_CALL, _CALL_BODY):
                 if getattr(module, name):
                     return True
             return is_watched(type(module))
-        own, cls = module.__dict__, type(module)
-        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+        if any(_tables_in(module.__dict__)) or any(_GLOBAL_TABLES):
             return True
-        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            return True
-        if _AFTER or _BEFORE or _BACKWARD or _BEFORE_BACKWARD:
-            return True
+        cls = type(module)
         return (cls.__call__ is not _CALL or cls._call_impl is not _CALL_BODY) and is_watched(cls)
 
     def is_watched(cls: type[Module]) -> bool:

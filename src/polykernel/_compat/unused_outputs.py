@@ -7,6 +7,7 @@ Where this is not `AVAILABLE`, such nodes must not be made.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 from weakref import ref
 
@@ -54,15 +55,10 @@ def pass_over_unused(ctx: Any, gradients: Sequence[Tensor | None], needs: Sequen
 
     `needs` are those of the node's leading tensor arguments, and `gradients` what it returns for them.
     """
-    missing = sum(needs) - sum(
-        1 for need, each in zip(needs, gradients, strict=False) if need and each is not None
-    )
-    if not (missing and AVAILABLE) or is_compiling():
+    needed = [each for each, need in zip_longest(gradients, needs) if need]
+    if all(each is not None for each in needed) or not AVAILABLE or is_compiling():
         return
     edges = [node for node, _ in ctx.next_functions if node is not None]
-    needed = [
-        gradients[place] if place < len(gradients) else None for place, need in enumerate(needs) if need
-    ]
     undo: list[Callable[[], object]] = []
     for node in _behind(node for node, each in zip(edges, needed, strict=True) if each is None):
         if isinstance(node, BackwardCFunction):  # It would make zeros of None, and hand them on.

@@ -41,7 +41,7 @@ def copy_on_write(x: Tensor) -> Tensor:
     is_made = COPIES_ON_WRITE and (x if x._base is None else x._base).grad_fn is not None
     if is_made and x.untyped_storage().nbytes() == x.nbytes and in_default_stream(x):
         try:
-            return lazy_clone(x.detach())  # type: ignore[no-any-return]
+            return lazy_clone(x.data)  # type: ignore[no-any-return]
         except RuntimeError:  # Its memory is not from torch's allocator.
             pass
     return x.detach().clone()

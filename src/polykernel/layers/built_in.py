@@ -88,9 +88,8 @@ def _layer_norm(module: Any, norm: Norm, args: tuple[Tensor], _: object) -> Tens
     if norm.bias and not _is_like(bias, weight, x):
         return "its bias is unlike its weight"
     count_call(module, "layer_norm", x)
-    return saving_copies(
-        norm, ops.layer_norm, (x,), weight + norm.offset if norm.offset else weight, bias, eps
-    )
+    weight = weight + norm.offset if norm.offset else weight
+    return saving_copies(norm, ops.layer_norm, (x,), weight, bias, eps)
 
 
 def _activation(module: Any, activation: Activation, args: tuple[Tensor], _: object) -> Any:

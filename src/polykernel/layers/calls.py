@@ -42,6 +42,18 @@ def definition_of(forward: Any) -> list[Lookup]:
     return found
 
 
+def as_attribute(guard: Guard) -> ModuleType:
+    """Its `holds` is the verdict. torch.compile reads a module's attribute untraced, and guards on it."""
+
+    def attribute(name: str) -> bool:
+        if name != "holds":
+            raise AttributeError(name)
+        return bool(guard(None))
+
+    vars(holder := ModuleType("definition"))["__getattr__"] = attribute
+    return holder
+
+
 def method_for(body: Callable[..., Any]) -> Any:
     """A method for a handle, from one for its module. Accelerate and others rebind it to the module."""
 
@@ -56,15 +68,7 @@ def method_for(body: Callable[..., Any]) -> Any:
 
 def guarded_method(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
     """As `method_for`, for a `replacement` that holds only while the class's forward is `original`."""
-    is_current = guard_of(definition_of(original))
-
-    def attribute(name: str) -> bool:
-        if name != "holds":
-            raise AttributeError(name)
-        return bool(is_current(None))
-
-    # torch.compile cannot trace that. But it reads a Python module's attribute untraced, and guards on it.
-    vars(definition := ModuleType("definition"))["__getattr__"] = attribute
+    definition = as_attribute(is_current := guard_of(definition_of(original)))
 
     def body(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Somebody's wrapper may hold on to this function after `restore`. And the class may have been
@@ -132,14 +136,10 @@ def count_call(module: Any, kind: str, x: Tensor | None = None, operator: str = 
             reason = _WHY_REFERENCE.get((backends.forced, x.device, x.dtype, operator))
         if reason is None:
             reason = _why_reference(x, operator)
-    if reason:
-        for owner, entry in ((module, kind), *fused):
+    for owner, entry in ((module, kind), *fused):
+        if reason:
             count_fallback(owner, entry, reason)
-        return
-    if (record := module.__dict__.get("_polykernel")) is not None:
-        record.calls[kind] += 1
-    for owner, entry in fused:
-        if (record := owner.__dict__.get("_polykernel")) is not None:
+        elif (record := owner.__dict__.get("_polykernel")) is not None:
             record.calls[entry] += 1
 
 

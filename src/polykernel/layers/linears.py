@@ -5,19 +5,17 @@ from typing import Any
 
 from torch import Tensor, strided
 
-from .._compat.modules import has_hooks, is_linear, own_parameters
+from .._compat.modules import are_linears, own_parameters
 from ..runtime import KERNEL_DTYPES
 from ..runtime.program import PLAIN_TENSORS
 
 
 def linear_parameters(layers: Sequence[Any], x: Tensor) -> list[Any] | None:
     """Each layer's weight and bias, if calling it on a tensor like `x` would do nothing but `linear`."""
-    if x.dtype not in KERNEL_DTYPES:
+    if x.dtype not in KERNEL_DTYPES or not are_linears(layers):
         return None
     found: list[Any] = []
     for layer in layers:
-        if not is_linear(layer) or "forward" in layer.__dict__ or has_hooks(layer):
-            return None
         parameters: Any = own_parameters(layer)  # A parametrized one is not among these.
         weight, bias = parameters.get("weight"), parameters.get("bias", False)
         if type(weight) not in PLAIN_TENSORS or weight.layout is not strided:

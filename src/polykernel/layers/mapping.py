@@ -121,9 +121,8 @@ class Request(Stored):
         repositories = entries[min(reversed(fitting), key=_breadth)]
         mode = next((mode for mode in LOOKUP_ORDER[self.mode] if mode in repositories), None)
         if mode is None:
-            return self._miss(
-                KernelizeFallback.NO_COMPATIBLE_MODE, f"{missing} for {describe_mode(self.mode)}"
-            )
+            missing += f" for {describe_mode(self.mode)}"
+            return self._miss(KernelizeFallback.NO_COMPATIBLE_MODE, missing)
         return self._load(name, repositories[mode])
 
     def _in_range(self, device: Device | None) -> bool:

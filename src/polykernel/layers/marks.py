@@ -86,9 +86,8 @@ def mark_of(module: nn.Module) -> Mark | None:
     marked: Any = next((cls for cls in type(module).__mro__ if "kernel_layer_name" in vars(cls)), None)
     if marked is None or inspect.unwrap(type(module).forward) is not inspect.unwrap(marked.forward):
         return None
-    return Mark(
-        marked.kernel_layer_name, getattr(marked, "kernel_condition", None), _OWN_MARK not in vars(marked)
-    )
+    condition = getattr(marked, "kernel_condition", None)
+    return Mark(marked.kernel_layer_name, condition, foreign=_OWN_MARK not in vars(marked))
 
 
 def function_behind(callee: Any) -> Any:

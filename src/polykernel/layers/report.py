@@ -38,9 +38,8 @@ def report_for(model: nn.Module, places: Mapping[nn.Module, Placement]) -> Repor
         if isinstance(module, PackedExperts):
             entries.append(_packed_entry(path, module, places[module]))
         if module in records:
-            entries += _entries(
-                model, path, module, records[module], places[module], [*notes.get(module, ())]
-            )
+            remarks = [*notes.get(module, ())]
+            entries += _entries(model, path, module, records[module], places[module], remarks)
     return Report([entry for entry in entries if entry.backend], [e for e in entries if not e.backend])
 
 

@@ -81,10 +81,8 @@ def _require_stateless(kernel: Kernel) -> None:
         raise TypeError(f"{kernel.repository!r} must load a subclass of nn.Module; got {layer!r}")
     if layer.__init__ is not nn.Module.__init__:
         raise TypeError(f"{kernel} must not override nn.Module's constructor")
-    extra = [
-        name for name in dir(layer) if name not in {*dir(nn.Module), *_FLAGS} and not name.startswith("__")
-    ]
-    if extra:
+    allowed = {*dir(nn.Module), *_FLAGS}
+    if extra := [name for name in dir(layer) if name not in allowed and not name.startswith("__")]:
         raise TypeError(f"{kernel} must not contain additional members; it has {', '.join(extra)}")
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from ..hardware import Chip, target
 from ..hardware.vendors import override_chip
 from ..ops._plans import forget_plans
+from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import CATALOGUE, Maker
-from ..ops.projection import SPLIT, project_gated
+from ..ops.projection import project_gated
 from .accuracy import run
 from .devices import DTYPES
 from .errors import MeasureError, require

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..layers import kernelize
 from ..layers.entries import Entry
+from ..layers.kernelize import kernelize
 from ..layers.report import report_for
 from .compare.configs import import_transformers, quiet_transformers, read_config
 from .devices import DTYPES, default_dtype, select_device

@@ -63,9 +63,8 @@ def build_program(plan: Plan, results: Results) -> Program:
             step(tensors)
         return pick(tensors)
 
-    run: Program = (
-        native.Program(lists, empty, allocations, steps, pick) if native and not copies else run_in_python
-    )
+    is_native = native and not copies
+    run: Program = native.Program(lists, empty, allocations, steps, pick) if is_native else run_in_python
     if device.type in ("cpu", "meta"):
         return run
     module = torch.get_device_module(device)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
-from torch.compiler import is_compiling
-from torch.nn import Linear, functional
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import functional
 from torch.utils.hooks import RemovableHandle
 
-from ..._compat.modules import children, forward_hooks, has_hooks, hooks_below, is_linear, is_watched
+from ..._compat.modules import are_linears, children, forward_hooks, has_hooks, hooks_below, is_watched
 from ..built_in import current_formula
 from .fusion import Scope
 from .graph import Node
@@ -29,7 +29,6 @@ _LAYERS = (
     *("peft.tuners.", "bitsandbytes.nn.", "transformers.pytorch_utils", *_DISTRIBUTED),
 )
 _HARMLESS_HOOKS = (*_DISTRIBUTED, "torch.utils.module_tracker", "transformers.utils.")
-_LINEAR_FORWARD = Linear.forward if is_linear(Linear.__new__(Linear)) else None
 # How many hooks the process had made when each module was last found to have none inside.
 _UNHOOKED: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
@@ -97,15 +96,13 @@ def write_nothing(module: Any, names: tuple[str, ...], projections: bool = False
     if type(functional.linear) is not BuiltinFunctionType:
         return False
     layers = children(module)
+    if not is_dynamo_compiling() and are_linears(map(layers.get, names)):
+        return True
     for name in names:
         if (layer := layers.get(name)) is None:
             if projections or getattr(module, name, False) not in (None, functional.silu, functional.gelu):
                 return False
-            continue
-        is_plain = type(layer) is Linear and Linear.forward is _LINEAR_FORWARD
-        if is_plain and "forward" not in layer.__dict__ and not has_hooks(layer):
-            continue
-        if (projections and "in_features" not in layer.__dict__) or not _writes_nothing(layer):
+        elif (projections and "in_features" not in layer.__dict__) or not _writes_nothing(layer):
             return False
     return True
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ...recognize import Formula, Recognizer
 from ...recognize.routes import guard_of
-from ..calls import definition_of, replayed
+from ..calls import as_attribute, definition_of, replayed
 from .fusion import Finding, Fusion, Helper, Scope
 from .gated import GatedMul
 from .graph import Node
@@ -129,15 +129,7 @@ def rewritten_forward(function: Any, fusions: Sequence[Fusion], way: tuple[Helpe
 
 def _switch(helper: Helper, rewritten: Callable[..., Any]) -> Callable[..., Any]:
     node, function, _, is_method, is_bound = helper
-    is_current, is_inherited = guard_of(definition_of(function)), not node.name
-
-    def attribute(name: str) -> bool:
-        if name != "holds":
-            raise AttributeError(name)
-        return bool(is_current(None))
-
-    # torch.compile cannot trace that. But it reads a Python module's attribute untraced, and guards on it.
-    vars(definition := ModuleType("definition"))["__getattr__"] = attribute
+    definition, is_inherited = as_attribute(guard_of(definition_of(function))), not node.name
 
     def switch(module: Any, callee: Any) -> Any:
         """What to call in place of `callee`."""

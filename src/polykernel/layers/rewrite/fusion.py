@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from ..._compat.modules import children, own_parameters
+from ..._compat.modules import children, is_linear, own_parameters
 from ...recognize import Formula, Recognizer
 from ..repository import Kernel
 from .graph import Graph, Node
@@ -126,6 +126,11 @@ class Scope:
         is_call = call.op == "call" and call.is_unary_call and not call.keywords
         name = self.attribute(call.callee) if is_call else None
         return name if name and self.has_kind(name, kind) else None
+
+    def linear(self, call: Node) -> str | None:
+        """The name of the `nn.Linear` that is called on one tensor there, if that is a direct submodule."""
+        fits = call.is_unary_call and not call.keywords and self.method(call.callee) is None
+        return self.attribute(call.callee) if fits and is_linear(self.resolve(call.callee)) else None
 
     def has_kind(self, child: str, kind: str) -> bool:
         formula = self.formulas.get(children(self.module).get(child))  # type: ignore[arg-type]

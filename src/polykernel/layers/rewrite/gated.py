@@ -15,9 +15,10 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn, strided
 from torch.compiler import is_dynamo_compiling
 
-from ..._compat.modules import children, is_linear
-from ...ops._context import widens_under_autocast
-from ...ops.projection import PACKED, SPLIT, may_fuse, project_gated
+from ..._compat.modules import children, is_linear, submodules
+from ...ops._context import autocast_dtype, widens_under_autocast
+from ...ops.activation.gating import PACKED, SPLIT
+from ...ops.projection import gated_mlp, may_fuse, project_gated
 from ...recognize import Activation, Unrecognized, candidate_kind
 from ..built_in import UNCONFIRMED_DTYPE, UNCONFIRMED_STRIDES, fusable_formula, is_row_major, is_still
 from ..calls import count_call, count_fallback, is_dense, replayed
@@ -46,6 +47,7 @@ class GatedMul(Fusion):
     overwritten: tuple[str, ...]  # The makers of `up`, if the multiplication is in place on it.
     split: Node | None
     projection: Node | None
+    layers: tuple[str, ...]  # Gate, up and down, if all of the MLP is one expression.
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
@@ -84,7 +86,9 @@ class GatedMul(Fusion):
         split = _split_of(call, node, up) if crossed == () and len(path) == 1 else None
         gate_makers = makers(scope, call.args[0], (call, node))
         function = None if is_module else (callee, found)
-        fusion = cls(node, path, function, crossed, gate_makers, overwritten, split, _projection(node, scope))
+        down = _projection(node, scope)
+        layers = _layers(scope, node, call, up, down) if down else ()
+        fusion = cls(node, path, function, crossed, gate_makers, overwritten, split, down, layers)
         child, note = scope.attribute(call.callee) if is_module else None, "fused into the gated product"
         return Finding(KIND, fusion, child=child, note=note, is_whole_forward=fusion._is_plain_mlp(scope))
 
@@ -118,6 +122,32 @@ class GatedMul(Fusion):
         patch.replace(self.node, f"{patch.name(self._multiplier())}(MODULE, CALLEE, ARG0, ARG1, {packed})")
         if self.projection is not None:
             patch.replace(self.projection, f"{patch.name(_project)}(CALLEE, ARG0)")
+        if self.projection and self.layers:
+            call, whole = self.path[0], f"({patch.name(self._whole())}(MODULE, ACT, X) or (ORIGINAL,))[0]"
+            patch.replace(self.projection, whole, ACT=call.syntax.func, X=call.args[0].operands[0])
+
+    def _whole(self) -> Callable[..., tuple[Tensor] | None]:
+        (function, formula), layers = self.function or (None, None), self.layers
+        mul, is_torchs = self.node.value.function, self.node.value.guard()
+
+        def whole(module: Any, callee: Any, x: Any) -> tuple[Tensor] | None:
+            if not (may_fuse() and type(x) is Tensor and is_dense(x) and x.dim() > 1 and x.is_contiguous()):
+                return None
+            parameters = linear_parameters(submodules(module, layers), x)
+            if parameters is None or not parameters[1] is parameters[3] is parameters[5] is None:
+                return None
+            found = formula or fusable_formula(callee, "activation")
+            if type(found) is str or (formula and not is_still(callee, function, formula)):
+                return None
+            dtype, gating = autocast_dtype(x), is_torchs(mul) and SPLIT.get(found.operator)
+            if not gating or (dtype and found.widens) or (dtype or x.dtype) not in found.dtypes:
+                return None
+            if (output := gated_mlp(gating, x, *parameters[::2])) is None:
+                return None
+            count_call(module, KIND, fused=() if formula else ((callee, "activation"),))
+            return (output,)
+
+        return whole
 
     def _deferrer(self) -> Callable[..., Any]:
         function, formula = self.function or (None, None)
@@ -256,3 +286,12 @@ def _projection(node: Node, scope: Scope) -> Node | None:
             is_next = not any(between(scope, node.index + 1, user)) and user not in scope.claimed
             return user if is_next and is_linear(scope.resolve(user.callee)) else None
     return None
+
+
+def _layers(scope: Scope, node: Node, call: Node, up: Node, down: Node) -> tuple[str, ...]:
+    """The names in `self.down(act(self.gate(x)) * self.up(x))`, if it is just that."""
+    gate, parts = call.args[0], [*down.operands, *node.operands, call.operands[0]]
+    is_nested = isinstance(node.syntax, ast.BinOp) and {*parts} == {n.syntax for n in (node, call, up, gate)}
+    names: Any = tuple(map(scope.linear, (gate, up, down)))
+    fits = is_nested and all(names) and gate.args == up.args
+    return names if fits and {*gate.operands, *up.operands} <= scope.graph.reads.keys() else ()

@@ -98,10 +98,8 @@ class ResidualAdd(Fusion):
                     dtype = other = torch.float32  # What any two of them promote to.
                 if other == dtype and not isinstance(found := norm_arguments(layer, norm, left, dtype), str):
                     count_call(layer, "rms_norm", left)
-                    normed, total = ops.add_rms_norm(
-                        right, left, *found[:2], offset=norm.offset, casting=found[2]
-                    )
-                    return layer, normed, total
+                    both = ops.add_rms_norm(right, left, *found[:2], offset=norm.offset, casting=found[2])
+                    return layer, *both
             return None, None, add(left, right)
 
         return add_and_norm

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from ..._compat.modules import children, is_linear
+from ..._compat.modules import submodules
 from ...ops.projection import may_fuse, project_shared
 from ..built_in import is_still
 from ..calls import is_dense
@@ -14,7 +14,7 @@ from ..linears import linear_parameters
 from .effects import between, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
-from .patch import Patch, take
+from .patch import Patch
 from .rope import RopeCall
 
 _NOTE = "its projections share their backward"
@@ -35,9 +35,8 @@ class SharedInput(Fusion):
     def match(cls, node: Node, scope: Scope) -> Finding | None:
         layers: dict[str, Node] = {}
         for user in node.args[0].users if len(node.args) == 1 and node not in scope.claimed else ():
-            is_alike = user.args == node.args and not user.keywords and user.arms == node.arms
-            name = scope.attribute(user.callee) if is_alike and user.index >= node.index else None
-            if name and user not in scope.claimed and is_linear(scope.resolve(user.callee)):
+            is_alike = user.args == node.args and user.arms == node.arms and user.index >= node.index
+            if is_alike and user not in scope.claimed and (name := scope.linear(user)):
                 layers.setdefault(name, user)
         calls = list(layers.values())
         if len(calls) < 2 or calls[0] is not node or node.operands[0] not in scope.graph.reads:
@@ -65,18 +64,17 @@ class SharedInput(Fusion):
             tests.append(f"{patch.name(is_still)}({callee}, *{patch.name((each.function, each.rope))})")
         projection = f"{patch.name(_project)}(MODULE, {self.layers!r}, {self.crossed!r}, ARG0)"
         first = f"({made} := {projection} if {' and '.join(tests)} else None)"
-        taken = f"{patch.name(take)}(CALLEE, ARG0, {made}.pop())"
         for call in self.calls:
-            patch.replace(call, f"ORIGINAL if {first if call is self.node else made} is None else {taken}")
+            outputs = first if call is self.node else made
+            patch.replace(call, f"ORIGINAL if {outputs} is None else {made}.pop()")
 
 
 def _project(module: Any, names: tuple[str, ...], crossed: tuple[str, ...], x: Any) -> list[Any] | None:
-    """Each layer with its output, the first one last. None if the layers have to be called."""
+    """The layers' outputs, the first one last. None if the layers have to be called."""
     if type(x) is not Tensor or not x.requires_grad or not may_fuse() or not is_dense(x) or x.dim() < 2:
         return None
-    layers = list(map(children(module).get, names))
-    parameters = linear_parameters(layers, x)
+    parameters = linear_parameters(submodules(module, names), x)
     if parameters is None or (crossed and not write_nothing(module, crossed)):
         return None
     outputs = project_shared(x, parameters)
-    return None if outputs is None else list(zip(layers, outputs, strict=True))[::-1]
+    return None if outputs is None else [*reversed(outputs)]

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...layers import kernelize, report
 from ...layers.entries import Entry
+from ...layers.kernelize import kernelize
+from ...layers.report import report
 from ..devices import DTYPES, default_dtype, release_memory, select_device
 from ..errors import MeasureError, is_out_of_memory
 from ..system import describe_system

@@ -99,16 +99,12 @@ def _(
     casting: str,
 ) -> Derivative:
     needs_x, needs_residual, needs_weight, *_ = needs
-    wanted, (_, total) = (needs_x or needs_residual, needs_weight), result
+    wanted, total, options = (needs_x or needs_residual, needs_weight), result[1], (eps, offset, casting)
 
-    def backward(
-        grad: Tensor | None, d_total: Tensor | None, total: Tensor, weight: Tensor | None
-    ) -> Gradients:
+    def backward(grad: Tensor | None, d_total: Tensor | None, *saved: Tensor | None) -> Gradients:
         d_weight = None
         if grad is not None:
-            found = _add_rms_norm_backward(
-                grad, d_total, total, weight, None, *wanted, False, eps, offset, casting
-            )
+            found = _add_rms_norm_backward(grad, d_total, *saved, None, *wanted, False, *options)
             d_total, d_weight = spread(found, wanted)
         return d_total if needs_x else None, d_total if needs_residual else None, d_weight
 

@@ -64,7 +64,8 @@ def _(needs: Needs, result: Pair, of: Operands, options: Options) -> Derivative:
     needs_weights, tables = needs_q_weight or needs_k_weight, (needs_cos, needs_sin)
 
     def backward(grad_q: Tensor | None, grad_k: Tensor | None, *saved: Tensor) -> Gradients:
-        of, gradients = Operands(*saved), list[Tensor | None]([None] * 4)
+        of = Operands(*saved)
+        gradients: list[Tensor | None] = [None] * 4
         if needs_weights or needs_q or needs_k:
             d_q = torch.zeros_like(of.q) if grad_q is None else grad_q
             d_k = torch.zeros_like(of.k) if grad_k is None else grad_k

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import BuiltinFunctionType
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
@@ -18,18 +18,15 @@ _SERVED = new_cache()
 
 
 def may_fuse() -> bool:
-    """Whether autograd is recording, and nothing else is.
+    """Whether nothing but autograd is recording, and no patch or function mode stands in for `F.linear`.
 
     Checkpointing, which hooks the saved tensors, must see the same ones in both of its passes, and skips a
     last GEMM only if that is torch's own.
     """
-    if is_compiling() or not is_grad_enabled() or intercepted():
-        return False
-    return saved_tensors_hooks(False) is None and linear_is_torchs()
+    return not (is_compiling() or intercepted() or saved_tensors_hooks(False)) and linear_is_torchs()
 
 
 def linear_is_torchs() -> bool:
-    """Whether neither a patch nor a function mode, other than a default device, stands in for `F.linear`."""
     return type(functional.linear) is BuiltinFunctionType and not has_function_modes()
 
 
@@ -37,9 +34,8 @@ def has_kernel(x: Tensor) -> bool:
     """False where the vendor has operators of its own, which the fusions would pass by."""
     key = forced, device, dtype = backends.forced, x.device, x.dtype
     if key not in _SERVED:
-        _SERVED[key] = backend_for(forced, device, (dtype,)) != "reference" and not backends.own_operators(
-            device
-        )
+        is_served = backend_for(forced, device, (dtype,)) != "reference"
+        _SERVED[key] = is_served and not backends.own_operators(device)
     return bool(_SERVED[key] and x.numel())
 
 

@@ -1,16 +1,18 @@
-"""A gated activation and the linear layer after it. Backward recomputes what is between them."""
+"""A gated activation and the linear layers round it. Backward recomputes the activation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..._compat.engine import wanted_gradients
 from .._context import autocast_dtype, dense
 from .._gradients import autograd_function
 from ..activation.gating import Gating
 from .conditions import has_kernel, is_ordinary_backward
-from .linear import apply_linear, cast_once, rows_of
+from .linear import apply_linear, cast_once, linear_gradients, note_versions, rows_of, saved_tensors
 
 
 def project_gated(
@@ -37,19 +39,60 @@ def _forward(ctx: Any, gating: Gating, weight: Tensor, bias: Tensor | None, *ten
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    gating, (weight, *tensors) = ctx.gating, ctx.saved_tensors
-    (grad,) = dense((grad,))
-    rows = rows_of(grad)
-    d_product = torch.mm(rows, weight).view(*grad.shape[:-1], -1)
-    if is_ordinary_backward([grad]):
+    (weight, *tensors), needs = ctx.saved_tensors, wanted_gradients(ctx)[1:3]
+    return None, *_gradients(ctx.gating, grad, weight, tensors, needs, is_ordinary_backward([grad]))
+
+
+def _gradients(
+    gating: Gating, grad: Any, weight: Tensor, tensors: list[Any], needs: Sequence[bool], is_ordinary: bool
+) -> list[Any]:
+    """Of the weight and the bias, if they are needed, and of the tensors."""
+    rows = rows_of(*dense((grad,)))
+    d_product = torch.mm(rows, weight).view(*tensors[0].shape[:-1], -1)
+    if is_ordinary:
         *gradients, product = gating.gradients_and_result(d_product, *tensors)
     else:
         gradients, product = gating.gradients(d_product.to(weight.dtype), *tensors), gating(*tensors)
     del d_product
-    needs = wanted_gradients(ctx)
-    d_bias = rows.sum(0) if needs[2] else None
-    d_weight = torch.mm(rows.t(), rows_of(product)) if needs[1] else None
-    return None, d_weight, d_bias, *gradients
+    d_weight = torch.mm(rows.t(), product.flatten(0, -2)) if needs[0] else None
+    return [d_weight, rows.sum(0) if needs[1] else None, *gradients]
+
+
+def gated_mlp(gating: Gating, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor | None:
+    """The whole MLP, for three weights without biases, in one node or none. None if its parts must run."""
+    trains = torch.is_grad_enabled()
+    if trains and not (gate.requires_grad and up.requires_grad and down.requires_grad):
+        return None
+    if dtype := autocast_dtype(x):
+        if not trains or (copies := cast_once((gate, up, down), dtype)) is None:
+            return None
+        x, (gate, up, down) = x.to(dtype), copies
+    if gate.shape != up.shape or not has_kernel(x):
+        return None
+    if not trains:
+        return linear(gating(linear(x, gate), linear(x, up)), down)
+    return _apply_mlp(x, gate, up, down, gating)  # type: ignore[no-any-return]
+
+
+def _forward_mlp(ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, gating: Gating) -> Tensor:
+    factors, ctx.gating, ctx.shape = (linear(x, gate), linear(x, up)), gating, x.shape
+    ctx.save_for_backward(*(saved := (x, gate, up, down, *factors)))
+    note_versions(ctx, saved)
+    return linear(gating(*factors), down)
+
+
+def _backward_mlp(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (of_x, of_gate, of_up, of_down, _), again = wanted_gradients(ctx), torch.is_grad_enabled()
+    reads = again or of_gate or of_up, again or of_x, again or of_x, True, True, True
+    x, gate, up, down, *factors = saved_tensors(ctx, lambda: reads)
+    if again:  # The saved ones have no graph.
+        factors = [linear(x, gate), linear(x, up)]
+    is_ordinary = is_ordinary_backward([grad])
+    d_down, _, *grads = _gradients(ctx.gating, grad, down, factors, (of_down, False), is_ordinary)
+    rows, needs = x.flatten(0, -2) if reads[0] else None, (of_x, of_gate, False, of_up, False)
+    d_x, d_gate, _, d_up, _ = linear_gradients(grads, rows, (gate, up), needs, is_ordinary)
+    return d_x.view(ctx.shape) if of_x else None, d_gate, d_up, d_down, None
 
 
 _apply = autograd_function("gated_projection", _forward, _backward)
+_apply_mlp = autograd_function("gated_mlp", _forward_mlp, _backward_mlp)

@@ -1,17 +1,21 @@
 """`linear` and its gradients, as the autograd functions here need them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import linear
 
+from ..._compat.versions import unchanged, version_of
+
 MOST_COPIES = 2**14
 _copies: dict[int, StorageWeakRef] = {}  # By the parameter's id.
 
 
-def cast_once(parameters: Sequence[Tensor | None], dtype: torch.dtype) -> list[Tensor | None] | None:
+def cast_once(parameters: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any] | None:
     """None if autograd still holds an earlier copy. One in autocast's cache then serves all further calls."""
     if any(id(p) in _copies and not _copies[id(p)].expired() for p in parameters):
         return None
@@ -30,4 +34,37 @@ def apply_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def rows_of(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])  # A batched gradient has no `flatten`.
+
+
+def note_versions(ctx: Any, tensors: Sequence[Tensor]) -> None:
+    ctx.versions = [*map(ref, tensors)], [*map(version_of, tensors)]
+
+
+def saved_tensors(ctx: Any, reads: Callable[[], Sequence[bool]]) -> Sequence[Any]:
+    """Autograd refuses all if one has changed, even one that goes unread and that eager would not mind."""
+    try:
+        saved: Sequence[Any] = ctx.saved_tensors
+    except RuntimeError:
+        saved = [unchanged(*kept) for kept in zip(*ctx.versions, strict=True)]
+        if any(read and tensor is None for read, tensor in zip(reads(), saved, strict=True)):
+            raise
+    return saved
+
+
+def linear_gradients(
+    grads: Sequence[Any], x: Any, weights: Sequence[Tensor], needs: Sequence[bool], in_place: bool
+) -> list[Any]:
+    """Of the rows of `x`, and then of each layer's weight and bias. The GEMMs themselves sum the first."""
+    gradients: list[Any] = [None]
+    for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[1::2], needs[2::2], strict=True):
+        if grad is None:
+            gradients += None, None
+            continue
+        grad = rows_of(grad)
+        gradients += torch.mm(grad.t(), x) if needs_weight else None, grad.sum(0) if needs_bias else None
+        if needs[0] and (total := gradients[0]) is not None:
+            gradients[0] = total.addmm_(grad, weight) if in_place else torch.addmm(total, grad, weight)
+        elif needs[0]:
+            gradients[0] = torch.mm(grad, weight)
+    return gradients

@@ -1,20 +1,18 @@
 """Several linear layers on one input. Its gradient is summed by the GEMMs themselves."""
 
 from collections.abc import Sequence
-from operator import and_
+from itertools import repeat
+from operator import and_, is_not
 from typing import Any
-from weakref import ref
 
-import torch
 from torch import Tensor
 
 from ..._compat.engine import wanted_gradients
 from ..._compat.unused_outputs import has_gradient_hooks, pass_over_unused
-from ..._compat.versions import unchanged, version_of
 from .._context import autocast_dtype, dense
 from .._gradients import autograd_function
 from .conditions import is_ordinary_backward
-from .linear import apply_linear, cast_once, rows_of
+from .linear import apply_linear, cast_once, linear_gradients, note_versions, saved_tensors
 
 
 def project_shared(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[Tensor, ...] | None:
@@ -32,52 +30,25 @@ def project_shared(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[Tens
 
 
 def _forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-    weights = parameters[::2]
-    saved = x if any(ctx.needs_input_grad[1::2]) else None, *weights
-    ctx.save_for_backward(*saved)
-    ctx.versions = [tensor is not None and (ref(tensor), version_of(tensor)) for tensor in saved]
+    weights, ctx.shape = parameters[::2], x.shape
+    ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
+    note_versions(ctx, (x, *weights))
     ctx.set_materialize_grads(False)
-    ctx.shape = x.shape
-    return tuple(map(apply_linear, [x] * len(weights), weights, parameters[1::2]))
+    return tuple(map(apply_linear, repeat(x), weights, parameters[1::2]))
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     grads, needs = dense(grads), wanted_gradients(ctx)
-    x, *weights = _saved(ctx, grads, needs)
-    in_place, d_x, has_unused = is_ordinary_backward(grads), None, False
-    if x is not None:
-        x = rows_of(x)
-    gradients: list[Tensor | None] = []
-    for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[1::2], needs[2::2], strict=True):
-        if grad is None:
-            gradients += (None, None)
-            has_unused = True
-            continue
-        grad = rows_of(grad)
-        gradients += (torch.mm(grad.t(), x) if needs_weight else None, grad.sum(0) if needs_bias else None)
-        if not needs[0]:
-            continue
-        if d_x is None:
-            d_x = torch.mm(grad, weight)
-        else:
-            d_x = d_x.addmm_(grad, weight) if in_place else torch.addmm(d_x, grad, weight)
-    gradients.insert(0, None if d_x is None else d_x.view(ctx.shape))
-    if has_unused:
+    used = [*map(is_not, grads, repeat(None))]
+    reads_x = any(map(and_, used, needs[1::2]))
+    x, *weights = saved_tensors(ctx, lambda: [reads_x, *(needs[0] and each for each in used)])
+    rows = x.flatten(0, -2) if reads_x else None
+    gradients = linear_gradients(grads, rows, weights, needs, is_ordinary_backward(grads))
+    if gradients[0] is not None:
+        gradients[0] = gradients[0].view(ctx.shape)
+    if not all(used):
         pass_over_unused(ctx, gradients, ctx.needs_input_grad)
     return tuple(gradients)
-
-
-def _saved(ctx: Any, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Sequence[Any]:
-    """The input and the weights. Autograd refuses all if one has changed, even one that goes unread."""
-    try:
-        saved: Sequence[Any] = ctx.saved_tensors
-    except RuntimeError:
-        used = [grad is not None for grad in grads]
-        reads = any(map(and_, used, needs[1::2])), *(needs[0] and each for each in used)
-        saved = [unchanged(*kept) if read else None for kept, read in zip(ctx.versions, reads, strict=True)]
-        if any(read and tensor is None for read, tensor in zip(reads, saved, strict=True)):
-            raise
-    return saved
 
 
 _apply = autograd_function("shared_projection", _forward, _backward)
