@@ -93,11 +93,11 @@ def test_a_view_that_follows_writes(load):
     versions, is_exact = load("versions")
 
     class Fork(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: (x + 1, x))
+        forward = staticmethod(lambda ctx, x: (x, x + 1))
         backward = staticmethod(lambda ctx, first, second: first + second)
 
     leaf = torch.ones(1, requires_grad=True)
-    view = versions.following_writes(Fork.apply(x := leaf * 1)[1])
+    view = versions.following_writes(Fork.apply(x := leaf * 1)[0])
     x.mul_(3)
     with nullcontext() if is_exact else pytest.raises(RuntimeError, match="modified inplace"):
         assert torch.autograd.grad(view.sum(), leaf)[0] == 3

@@ -56,7 +56,7 @@ def saved_activations(model):
 
 def test_a_layer_does_not_save_the_product(device):
     model, untouched = twins(Layer(), device)
-    assert fusions(model) == FUSED and saved_activations(model) == [WIDTH, 24, 24]
+    assert fusions(model) == FUSED and saved_activations(model) == [WIDTH, WIDTH, 24, 24]
     assert_agree(model, untouched)
     reasons = " ".join(entry.reason for entry in polykernel.report(model).replaced)
     assert "share their backward" in reasons and "residual's gradient" in reasons
@@ -249,7 +249,7 @@ def test_autocast(native_device, inside):
 
     models = twins(Layer(), native_device)
     with torch.autocast(native_device.type, torch.bfloat16):
-        assert fusions(models[0]) == FUSED and len(saved_activations(models[0])) == 3 + 3  # Cast weights.
+        assert fusions(models[0]) == FUSED and len(saved_activations(models[0])) == 4 + 3  # Cast weights.
     for ours, eager in zip(*(gradients(model).values() for model in models), strict=True):
         assert ours.dtype == eager.dtype and (ours - eager).norm() < 0.01 * eager.norm()
 

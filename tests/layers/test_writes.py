@@ -11,6 +11,7 @@ from layers.models import MLP, WIDTH, Block, Norm, assert_agree, causal_lm, twin
 from layers.test_fusion import turn
 from layers.test_projections import Layer, nodes
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -443,9 +444,26 @@ def test_a_nested_function_may_overwrite_the_residual(native_device):
     assert_near(twins(model.bfloat16(), native_device), lambda model, x: model(x.requires_grad_()))
 
 
-@pytest.mark.parametrize("make", [Norm, Layer, Decoder])
-def test_an_input_that_nobody_overwrites_is_not_copied(native_device, make):
+@pytest.mark.parametrize("make", [Layer, Decoder])
+def test_the_copy_beside_a_residual_takes_the_inputs_place(native_device, make):
     model = kernelize(make().to(native_device, torch.bfloat16))
+    x = torch.randn(2, 3, WIDTH, device=native_device, requires_grad=True).bfloat16()
+    memory, output = StorageWeakRef(x.untyped_storage()), model(x)
+    del x
+    assert memory.expired() and copies(output) == 0
+
+
+def test_a_submodule_may_overwrite_its_parents_input_by_a_side_way(native_device):
+    def call(model, x):
+        x = x.requires_grad_().sin()
+        model.mix.forward = lambda h: F.linear(h, model.mix.weight, model.mix.bias) + x.mul_(2)
+        return model(x)
+
+    assert_near(twins(Decoder().bfloat16(), native_device), call)
+
+
+def test_an_input_that_nobody_overwrites_is_not_copied(native_device):
+    model = kernelize(Norm().to(native_device, torch.bfloat16))
     x = torch.randn(2, 3, WIDTH, device=native_device, requires_grad=True).bfloat16()
     address, output = x.data_ptr(), model(x)
     del x  # Memory that is shared would be copied to give its address.
@@ -492,7 +510,7 @@ def test_saved_tensor_hooks_may_be_disabled(native_device, make):
 
 
 def test_backward_frees_the_copy(native_device):
-    model = kernelize(Decoder().to(native_device, torch.bfloat16))
+    model = kernelize(Norm().to(native_device, torch.bfloat16))
     x = torch.randn(2, 3, WIDTH, device=native_device, requires_grad=True).bfloat16()
     (loss := model(x).sum()).backward()
     address = torch._C._data_address(x)

@@ -131,7 +131,7 @@ def test_a_sparse_incoming_gradient_of_a_fusion(native_device):
     make = Maker(native_device, torch.float32)
     inputs = x, weight, scale = accuracy.leaves([make(3, 8), make(8, 8), make(8)])
     outputs = [
-        *rms_norm_and_input(x * 2, scale, 1e-6, 0.0, "llama"),
+        *rms_norm_and_input(x * 2, scale, (1e-6, 0.0, "llama")),
         *project_shared(x * 2, [weight, None, weight, scale]),
         project_gated(SPLIT["silu"], (x * 2, x * 3), weight, scale),
     ]

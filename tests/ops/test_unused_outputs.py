@@ -26,7 +26,7 @@ def case(name, device):
     make = Maker(device, torch.float32)
     if name == "rms_norm_and_input":
         return (
-            lambda x, w: rms_norm_and_input(x, w, 1e-6, 0.0, "llama"),
+            lambda x, w: rms_norm_and_input(x, w, (1e-6, 0.0, "llama")),
             lambda x, w: (functional.rms_norm(x, (8,), w, 1e-6), x * 1),
             [make(3, 8), make(8)],
         )

@@ -5,7 +5,6 @@ from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from . import private, probe
 from .modes import in_default_stream
@@ -13,14 +12,13 @@ from .modes import in_default_stream
 lazy_clone: Any = private("torch:_lazy_clone", None)
 storage_address: Any = private("torch._C:_storage_address", None)
 storage_users: Any = private("torch._C:_storage_Use_Count", None)
-_SETS_HOOKS = probe("torch._C:_FunctionBase._raw_saved_tensors", lambda: BackwardCFunction._raw_saved_tensors)
 _set_creation_meta: Any = private("torch._C._autograd:_set_creation_meta", None)
 _DEFAULT_META = private("torch._C._autograd:CreationMeta.DEFAULT", None)
 _HAS_VERSIONS = probe(
     "torch:Tensor._version", lambda: attrgetter("_version", "_base", "_fix_weakref")(Tensor)
 )
 # Without this, a copy must be made at once.
-COPIES_ON_WRITE = _HAS_VERSIONS and _SETS_HOOKS and None not in (lazy_clone, storage_address, storage_users)
+COPIES_ON_WRITE = _HAS_VERSIONS and None not in (lazy_clone, storage_address, storage_users)
 
 # It changes with each write that autograd sees. If that cannot be asked, it is never the same twice.
 version_of: Callable[[Tensor], object] = attrgetter("_version") if _HAS_VERSIONS else lambda _: object()
@@ -47,13 +45,6 @@ def copy_on_write(x: Tensor) -> Tensor:
     return x.detach().clone()
 
 
-def copy_first_saved(node: Any, x: Tensor, version: object) -> None:
-    """Replace `x`, which the node saved first, by a `copy_on_write`. If it has changed, backward raises."""
-    if x._version == version:
-        copy = copy_on_write(x)
-        node._raw_saved_tensors[0].register_hooks(lambda _: None, lambda _: copy)
-
-
 def unchanged(reference: Callable[[], Any], version: object) -> Any:
     """The tensor behind a weak reference, if it is alive and has that version. Otherwise None."""
     if (tensor := reference()) is None or not _HAS_VERSIONS:
@@ -63,10 +54,10 @@ def unchanged(reference: Callable[[], Any], version: object) -> Any:
 
 
 def following_writes(view: Tensor) -> Tensor:
-    """For a view that an autograd function returned, which raises once its base is written to.
+    """For a view that is an autograd function's first output, which raises once its base is written to.
 
     This one follows the write, as any other view does. Without torch's help it still raises.
     """
     if _set_creation_meta is not None and _DEFAULT_META is not None:
-        _set_creation_meta(view := view.view_as(view), _DEFAULT_META)
+        _set_creation_meta(view, _DEFAULT_META)
     return view

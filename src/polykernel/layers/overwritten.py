@@ -62,11 +62,6 @@ def saving_copies(
     return result
 
 
-def may_copy_later(x: Tensor) -> bool:
-    """Whether `copy_first_saved` can take the place of `saving_copies`, whose hooks cost more."""
-    return COPIES_ON_WRITE and autograd.saved_tensors_hooks(False) is None and not has_aliases(x)
-
-
 def _saves_input(formula: Formula, x: Tensor) -> bool:
     """Whether the layer's own code does: torch's single calls do, unless they are several in disguise."""
     is_widened = formula.kind == "layer_norm" and widens_under_autocast(x)

@@ -15,6 +15,7 @@ from ..hardware.vendors import override_chip
 from ..ops._plans import forget_plans
 from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import CATALOGUE, Maker
+from ..ops.norm.residual import rms_norm_and_input
 from ..ops.projection import project_gated
 from .accuracy import run
 from .devices import DTYPES
@@ -94,7 +95,10 @@ def _calls(name: str, make: Maker) -> Iterator[tuple[str, Callable[[], object]]]
         sample = workload.build(make)
         needs = entry.variables(sample, workload.constants)
         yield workload.shape, partial(run, entry.function, sample.args, sample.kwargs, needs, make=make)
-        if name == "swiglu":  # Only a kernelized model reaches this one.
+        if name == "rms_norm":  # Only a kernelized model reaches these two.
+            forked = partial(rms_norm_and_input, options=(1e-6, 0.0, "llama"))
+            yield f"{workload.shape}, with a residual", partial(run, forked, sample.args[:2], make=make)
+        if name == "swiglu":
             weight = make(8, sample.args[0].shape[-1])
             yield f"{workload.shape}, projected", partial(run, _project, (*sample.args, weight), make=make)
 

@@ -14,18 +14,16 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from ... import ops
-from ..._compat.modes import in_jit_trace, intercepted
+from ..._compat.modes import in_jit_trace
 from ..._compat.modules import children, own_parameters
 from ..._compat.unused_outputs import has_gradient_hooks
-from ..._compat.versions import copy_first_saved, following_writes, version_of
+from ...ops._context import runs_directly
 from ...ops.norm.residual import rms_norm_and_input
 from ...ops.projection import has_kernel
 from ...runtime import KERNEL_DTYPES
-from ...runtime.program import is_plain
 from ..built_in import SMALL_INPUT, fusable_formula, is_row_major, norm_arguments
 from ..calls import count_call, is_dense, replayed
-from ..overwritten import may_copy_later, saving_copies
-from .effects import between, has_hooks_inside, overwrites, write_nothing
+from .effects import between, overwrites, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .operations import ARITHMETIC, METADATA
@@ -112,7 +110,6 @@ class ResidualFork(Fusion):
     norm: str
     is_single_call: bool  # Of torch's, which is the cheapest for a small input.
     read: ast.expr  # The first read of the input that the norm or a later user gets. The norm moves there.
-    add: Node | None  # The last user, if that is a fused add, and no unknown code has the input until then.
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
@@ -130,28 +127,20 @@ class ResidualFork(Fusion):
         operands = (syntax for each in pairs for syntax, arg in each if arg is x and syntax in reads)
         early = (each for each in operands if not any(between(scope, reads[each], node)))
         read = min(early, key=lambda each: (reads[each], each is node.operands[0]), default=node.operands[0])
-        last = max(later, key=lambda user: user.index)
-        is_private = all(user is node or _only_reads(user, x) for user in x.uses())
-        is_private &= not any(each.in_place for each in between(scope, node.index, last).barriers)
-        waits = is_private and last in scope.claimed and last.arms == node.arms and not last.in_place
         is_single_call = scope.formulas[scope.resolve(node.callee)].single_call is not None
-        fusion = cls(node, norm, is_single_call, read, last if waits and last.op == "add" else None)
+        fusion = cls(node, norm, is_single_call, read)
         return Finding(None, fusion, child=norm, note="fused with the residual's gradient")
 
     def rewrite(self, patch: Patch) -> None:
         made, node = patch.variable(), self.node
-        fork = f"{patch.name(_fork)}(MODULE, {self.norm!r}, ORIGINAL, {self.add is not None})"
+        fork = f"{patch.name(_fork)}(MODULE, {self.norm!r}, ORIGINAL)"
         if self.is_single_call:
             fork += f" if {patch.name(is_grad_enabled)}() else None"
         stream = f"{made}[2]"
         for name in (name for name, value in node.variables.items() if value is node.args[0]):
             stream = f"({name} := {stream})"
         patch.replace_syntax(self.read, f"ORIGINAL if ({made} := {fork}) is None else {stream}")
-        clear = "" if self.add else f"{made} := None"
-        patch.replace(node, f"{patch.name(take)}(CALLEE, ARG0, {made}, {clear})")
-        if self.add is not None:
-            copy = f"{made} and {made}[3] and {patch.name(copy_first_saved)}(*{made}[3])"
-            patch.replace(self.add, f"(ORIGINAL, {copy}, {made} := None)[0]")
+        patch.replace(node, f"{patch.name(take)}(CALLEE, ARG0, {made}, {made} := None)")
 
 
 def _only_reads(user: Node, value: Node) -> bool:
@@ -159,8 +148,8 @@ def _only_reads(user: Node, value: Node) -> bool:
     return user.op in (*ARITHMETIC, *METADATA) and not writes
 
 
-def _fork(module: Any, name: str, x: Any, may_wait: bool) -> tuple[Any, ...] | None:
-    """The norm, its result, what to use in place of `x` from here on, and any call of `copy_first_saved`."""
+def _fork(module: Any, name: str, x: Any) -> tuple[Any, Tensor, Tensor] | None:
+    """The norm, its result, and what to use in place of `x` from here on."""
     if is_compiling() or type(x) is not Tensor or ((trains := is_grad_enabled()) and not x.requires_grad):
         return None
     norm = fusable_formula(layer := children(module).get(name), "rms_norm")
@@ -173,18 +162,12 @@ def _fork(module: Any, name: str, x: Any, may_wait: bool) -> tuple[Any, ...] | N
         if in_jit_trace() or type(found := norm_arguments(layer, norm, x, x.dtype)) is str:
             return None  # A trace must be the same with gradients and without.
         count_call(layer, "rms_norm", x)
-        return layer, ops.rms_norm(x, found[0], found[1], offset=norm.offset, casting=found[2]), x, None
+        return layer, ops.rms_norm(x, found[0], found[1], offset=norm.offset, casting=found[2]), x
     # A parametrized weight is not among these, and is made only once, by the module.
     weight = own_parameters(layer).get(norm.weight)  # type: ignore[arg-type]
-    fits = (weight is not None or not norm.weight) and is_plain(weight) and has_kernel(x)
-    fits = replayed(layer, "fork", fits and not (intercepted() or has_gradient_hooks([weight])))
+    fits = (not norm.weight if weight is None else weight.device == x.device) and has_kernel(x)
+    fits = replayed(layer, "fork", fits and runs_directly((x, weight)) and not has_gradient_hooks([weight]))
     if not fits or isinstance(found := norm_arguments(layer, norm, x, x.dtype), str):
         return None
     count_call(layer, "rms_norm")
-    options = found[0], found[1], norm.offset, found[2]
-    if may_wait and may_copy_later(x) and not has_hooks_inside(module):
-        # The fused add's launch would count as a write, so the copy is made after it.
-        normed, stream = rms_norm_and_input(x, *options)
-        return layer, normed, stream, (normed.grad_fn, x, version_of(x))
-    normed, stream = saving_copies(norm, rms_norm_and_input, (x,), *options)
-    return layer, normed, following_writes(stream), None
+    return layer, *rms_norm_and_input(x, found[0], (found[1], norm.offset, found[2]))

@@ -15,10 +15,10 @@ struct Forward {
   double eps;
 
   // What is normalised, once `measure` has run.
-  POLYKERNEL_INLINE Array<Format> source(Index row) const { return residual ? total[row] : x[row]; }
+  POLYKERNEL_INLINE Array<Format> source(Index row) const { return total ? total[row] : x[row]; }
 
-  POLYKERNEL_INLINE Vec add_residual(Index row, Chunk chunk) const {
-    const Vec sum = total[row].round(x[row].load(chunk) + residual[row].load(chunk));
+  POLYKERNEL_INLINE Vec store_total(Index row, Chunk chunk) const {
+    const Vec sum = residual ? total[row].round(x[row].load(chunk) + residual[row].load(chunk)) : x[row].load(chunk);
     total[row].store(chunk, sum);
     return sum;
   }
@@ -26,7 +26,7 @@ struct Forward {
   Statistics<Centred> measure(Index row) const {
     Statistics<Centred> statistics;
     auto means = row_means<Format, 2>(width, [&](Chunk chunk) {
-      const Vec value = residual ? add_residual(row, chunk) : x[row].load(chunk);
+      const Vec value = total ? store_total(row, chunk) : x[row].load(chunk);
       return Several<Vec, 2>{{value, value * value}};
     });
     if (statistics.moves_pivot(means.items[0], means.items[1])) {

@@ -6,7 +6,7 @@
 
 namespace polykernel::signature {
 
-// With `residual`, total = x + residual is stored, and is what is normalised.
+// With `total`, x plus any residual is stored there, and is what is normalised.
 using norm_forward = void(Address x, Address residual, Address weight, Address bias,
                           Address out, Address total,
                           Index rows, Index width, Index x_stride, Index residual_stride,

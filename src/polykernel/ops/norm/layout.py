@@ -19,7 +19,7 @@ class Formula:
 
 @dataclass(frozen=True)
 class Forward:
-    """With a residual, `total = x + residual` is rounded to its own dtype, stored, and then normalised."""
+    """With `total`, `x` plus any residual is rounded to its dtype, stored there, and then normalised."""
 
     formula: Formula
     rows: int

@@ -166,8 +166,7 @@ def _gradients(
     return gradients
 
 
-@planned
-def _forward(
+def plan_forward(
     plan: Plan,
     formula: Formula,
     x: Buffer,
@@ -180,6 +179,9 @@ def _forward(
     inputs = plan.rows(x), residual and plan.rows(residual)
     parameters = weight and plan.unit_stride(weight), bias and plan.unit_stride(bias)
     plan.kernels(__package__).forward(plan, Forward(formula, *x.extent, *inputs, *parameters, out, total))
+
+
+_forward = planned(plan_forward)
 
 
 @planned
