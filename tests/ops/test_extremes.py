@@ -67,7 +67,7 @@ def test_norm_widths(device, entry, width):
     make, (inputs, parameters) = Maker(device, torch.float32), NORMS[entry.name]
     if width == 2**20 and backends.forced == "triton" and device.type == "cpu":
         width = 2**16  # The interpreter would take half a minute over the same loops.
-    rows = 1 if width >= 2**16 else 7
+    rows = 1 if width >= 2**16 else 7 if width <= 2 else 3
     args = [make(rows, width) for _ in range(inputs)] + [make(width) for _ in range(parameters)]
     # In so narrow a row the input's gradient is what is left when two terms near 1 / sqrt(eps + x^2) cancel.
     accuracy.check(

@@ -196,7 +196,10 @@ def process_state():
 
 
 @pytest.mark.parametrize("interrupted", [False, True])
-def test_the_process_is_as_it_was_meanwhile_and_afterwards(interrupted, monkeypatch):
+def test_the_process_is_as_it_was_meanwhile_and_afterwards(interrupted, monkeypatch, request):
+    # A shell's background job ignores the signal.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     recognize(llama_like())
     trace, states = probe.Probe.trace, []
 
