@@ -51,6 +51,7 @@ def copies_examined_once(monkeypatch):
 
 
 # One test, so that parallel workers do not each run the sweep for their part of the figures.
+@pytest.mark.slow
 def test_every_architecture(native_device, rare_collections, copies_examined_once):
     results = {name: examine(case, native_device, bf16=name in IN_BF16) for name, case in CASES.items()}
     assert summary.faults(results) == []

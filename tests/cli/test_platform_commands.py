@@ -62,6 +62,7 @@ def test_unknown_names(command):
     assert command("verify", "--device", "tpu").is_refusal("'tpu'")
 
 
+@pytest.mark.slow
 def test_kernels_compile_with_wide_loads_and_no_spills():
     status, found = compiling("--target", "sm_90", "gfx942", "gfx1100", "--operator", "swiglu", "rope")
     usages = [kernel["usage"] for target in found["targets"] for kernel in target["kernels"]]
@@ -70,6 +71,7 @@ def test_kernels_compile_with_wide_loads_and_no_spills():
     assert all(128 in usage["load_bits"] for usage in usages)
 
 
+@pytest.mark.slow
 def test_a_spill_fails_and_an_absent_tool_is_not_a_pass():
     status, found = compiling("--target", "sm_80", "--operator", "layer_norm", "--on-chip-bytes", str(2**21))
     faults = [kernel["usage"]["faults"] for kernel in found["targets"][0]["kernels"]]

@@ -68,6 +68,7 @@ def test_detection_agrees_with_the_system():
 
 @on_x86_linux
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.slow
 def test_no_function_is_shared_between_instruction_sets(tmp_path):
     """The linker would keep one copy of such a function, and might run AVX code on a CPU without it."""
     # Without optimisation, every inline function that is called gets a symbol.

@@ -11,6 +11,7 @@ import torch
 RANKS = Path(__file__).with_name("ranks")
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_or_one_of_nccl(native_device, tmp_path):
     pytest.importorskip("transformers")
     if not torch.distributed.is_available() or native_device.type not in ("cpu", "cuda"):

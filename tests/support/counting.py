@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from polykernel import ops
-from polykernel.layers.rewrite import normed_rope, residual
+from polykernel.layers.rewrite import normed_rope, qkv, residual
 from polykernel.ops.activation.gating import Gating
 
 
@@ -23,7 +23,13 @@ def counting(counts, more=()):
 
         return patch.object(owner, attribute, call)
 
+    def project_qkv(x, parameters, rotation, function=qkv.project_qkv):
+        if outputs := function(x, parameters, rotation):
+            counts["rms_norm_rope" if parameters[6:] else "rope"] += 1
+        return outputs
+
     with ExitStack() as stack:
+        stack.enter_context(patch.object(qkv, "project_qkv", project_qkv))
         for place in (*places, (Gating, "__call__", None), *more):
             stack.enter_context(counted(*place))
         yield counts

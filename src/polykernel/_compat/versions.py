@@ -14,9 +14,8 @@ storage_address: Any = private("torch._C:_storage_address", None)
 storage_users: Any = private("torch._C:_storage_Use_Count", None)
 _set_creation_meta: Any = private("torch._C._autograd:_set_creation_meta", None)
 _DEFAULT_META = private("torch._C._autograd:CreationMeta.DEFAULT", None)
-_HAS_VERSIONS = probe(
-    "torch:Tensor._version", lambda: attrgetter("_version", "_base", "_fix_weakref")(Tensor)
-)
+_ON_TENSORS = attrgetter("_version", "_base", "_fix_weakref")
+_HAS_VERSIONS = probe("torch:Tensor._version", lambda: _ON_TENSORS(Tensor))
 # Without this, a copy must be made at once.
 COPIES_ON_WRITE = _HAS_VERSIONS and None not in (lazy_clone, storage_address, storage_users)
 

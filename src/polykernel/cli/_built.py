@@ -13,9 +13,7 @@ _MOST_SYMBOLS = 5
 
 
 def add_folder(parser: argparse.ArgumentParser, meaning: str) -> None:
-    parser.add_argument(
-        "folder", type=lambda text: Path(os.path.expanduser(text)), metavar="DIR", help=meaning
-    )
+    parser.add_argument("folder", type=lambda s: Path(os.path.expanduser(s)), metavar="DIR", help=meaning)
 
 
 def show(console: Console, built: Built) -> None:

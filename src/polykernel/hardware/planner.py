@@ -89,9 +89,8 @@ def plan_scan(
 
     One run is one 128-bit access by each thread of at most `warps` warps, and there are at most `depth`.
     """
-    elements = min(
-        ceil_power_of_two(width), _capacity(chip, live_copies), _floor_power_of_two(chip.scan_elements)
-    )
+    most = min(_capacity(chip, live_copies), _floor_power_of_two(chip.scan_elements))
+    elements = min(ceil_power_of_two(width), most)
     thread_elements = ACCESS_BYTES // element_bytes
     # A chip without threads has only its tile's size to keep the bus busy.
     run = max(

@@ -103,9 +103,8 @@ def _run(module: Any, formula: Experts, x: Any, experts: Any, gates: Any) -> Ten
     if up.dim() != 3 or down.dim() != 3 or up.shape[0] != module.num_experts:
         return "its weights' shapes were not confirmed"
     activation = _gated_operator(module, formula, x, cast or dtype) if formula.gated else None
-    activation = activation or partial(
-        _keeping_dtype, getattr(module, APPLY_GATE if formula.gated else "act_fn")
-    )
+    name = APPLY_GATE if formula.gated else "act_fn"
+    activation = activation or partial(_keeping_dtype, getattr(module, name))
     if formula.transposed:
         up, down = up.mT, down.mT
     up_bias, down_bias = biases or (None, None)

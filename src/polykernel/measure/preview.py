@@ -37,7 +37,7 @@ def preview(name: str, *, device: str | None = None, dtype: str | None = None) -
     return Preview(name, type(model).__name__, str(target), dtype, found.replaced, found.skipped)
 
 
-def _empty_model(config: Any) -> torch.nn.Module:
+def _empty_model(config: Any) -> Any:
     """Of the class that the config names, or else a causal language model if there is one."""
     transformers = import_transformers()
     named = (getattr(transformers, str(name), None) for name in config.architectures or ())
@@ -48,9 +48,7 @@ def _empty_model(config: Any) -> torch.nn.Module:
     automatic = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModel
     try:
         with torch.device("meta"):
-            model: torch.nn.Module = (
-                cls(config) if cls else automatic.from_config(config, trust_remote_code=False)
-            )
+            model = cls(config) if cls else automatic.from_config(config, trust_remote_code=False)
     except Exception as error:
         raise MeasureError(f"cannot build a model from this config: {reason_of(error)}") from None
     return model

@@ -56,9 +56,8 @@ class ByName:
             for index, name in enumerate(forward[: self._count])
         ]
         known = ["grad", *forward, *self._flags]
-        self._pick = itemgetter(
-            *(known.index(n) if n in known else -1 - n.startswith("needs_") for n in backward)
-        )
+        places = (known.index(n) if n in known else -1 - n.startswith("needs_") for n in backward)
+        self._pick = itemgetter(*places)
 
     def run(
         self, backward: Callable[..., Any], needs: Sequence[bool], options: Sequence[Any], *tensors: Any

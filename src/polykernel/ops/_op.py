@@ -76,7 +76,7 @@ class Operator(Generic[P, R]):
     _check: Any = None
     _accepts: Any = None
     _fake: Any = None
-    _derivative: Any = None
+    derive: Any = None  # The function given to `derivative`.
     _eagerly: Any = None
     _teach: Any = None
 
@@ -129,7 +129,7 @@ class Operator(Generic[P, R]):
         self, derivative: Callable[Concatenate[Needs, R, P], Derivative]
     ) -> Callable[Concatenate[Needs, R, P], Derivative]:
         """It is called after forward, with the result. Without one, autograd gets the reference."""
-        self._derivative = derivative
+        self.derive = derivative
         backward, library = partial(_backward, skipped=0), _library.LIBRARY
         torch.library.register_autograd(self.traced, backward, setup_context=self._save_traced, lib=library)
         return derivative
@@ -200,7 +200,7 @@ class Operator(Generic[P, R]):
             call = partial(self._schema.call_flat, own)
         elif not self._needs_reference(tensors) and (program := self._program(args)):
             apply = self._apply_grouped if self._schema.groups_tensors else self._apply
-            call = partial(apply, program) if self._derivative and _is_recorded(tensors) else program
+            call = partial(apply, program) if self.derive and _is_recorded(tensors) else program
         return call if key is None else remember(self._calls, key, call)
 
     def _apply_grouped(self, program: Program, *args: Any) -> Any:
@@ -212,7 +212,7 @@ class Operator(Generic[P, R]):
 
     def _needs_reference(self, tensors: Sequence[Tensor]) -> bool:
         """Whether autograd must see plain PyTorch, as in a backward that is itself differentiated."""
-        has_derivative = self._derivative and (unused_outputs.AVAILABLE or not self._watched)
+        has_derivative = self.derive and (unused_outputs.AVAILABLE or not self._watched)
         return self.reference is not None and not has_derivative and _is_recorded(tensors)
 
     def _program(self, args: Sequence[Any]) -> Program | None:
@@ -243,13 +243,13 @@ class Operator(Generic[P, R]):
         if self._eagerly:
             result, derivative = self._eagerly(needs, *args)
         else:
-            derivative = self._derivative(needs, result := program(*args), *args)
+            derivative = self.derive(needs, result := program(*args), *args)
         self._keep(ctx, derivative, flat)
         return result
 
     def _save_traced(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         args = self._schema.grouped(inputs)
-        self._keep(ctx, self._derivative(ctx.needs_input_grad, output, *args), inputs)
+        self._keep(ctx, self.derive(ctx.needs_input_grad, output, *args), inputs)
 
     def _keep(self, ctx: Any, derivative: Derivative, flat: Sequence[Any]) -> None:
         ctx.pull_back, saved, constants = derivative

@@ -10,5 +10,3 @@ CATALOGUE: dict[str, Entry] = {
     for samples in sorted(Path(__file__).parent.glob("*/samples.py"))
     for entry in import_module(f".{samples.parent.name}.samples", __package__).ENTRIES
 }
-
-__all__ = ["CATALOGUE", "Entry", "Maker", "Place", "Sample", "Workload", "is_variable"]

@@ -5,20 +5,3 @@ from .facts import facts_hold, read
 from .formulas import Activation, ComposedNorm, Experts, Formula, Norm, Rope, Unrecognized
 from .recognizer import Recognizer, candidate_kind
 from .rotation import rotate, standard_table
-
-__all__ = [
-    "Activation",
-    "ComposedNorm",
-    "Experts",
-    "Formula",
-    "Norm",
-    "Recognizer",
-    "Rope",
-    "Unrecognized",
-    "candidate_kind",
-    "compose",
-    "facts_hold",
-    "read",
-    "rotate",
-    "standard_table",
-]

@@ -27,9 +27,7 @@ def match_activation(probe: Probe, trace: Trace) -> Activation:
         probe.require_same(trace.key, (dtype, dtype))
     if probe.highest_rank != ANY_RANK:
         raise Refusal("what it computes depends on the input's shape")
-    dtypes = tuple(
-        dtype for dtype in DTYPES if probe.distances((dtype, dtype), [lambda x, _: function(x)])[0] <= 1
-    )
+    dtypes = tuple(t for t in DTYPES if probe.distances((t, t), [lambda x, _: function(x)])[0] <= 1)
     if torch.float32 not in dtypes:
         raise Refusal(f"its values or gradients differ from {operator}'s")
     return Activation(

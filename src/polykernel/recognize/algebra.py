@@ -28,9 +28,7 @@ class Expression:
             raise Refusal("it matches no known formula")
 
     def key(self) -> Hashable:
-        return frozenset(
-            (monomial, float(f"{factor:.{_DIGITS}g}")) for monomial, factor in self.terms.items()
-        )
+        return frozenset((term, float(f"{factor:.{_DIGITS}g}")) for term, factor in self.terms.items())
 
     def __add__(self, other: Expression | float) -> Expression:
         return Expression((*self.terms.items(), *lift(other).terms.items()))

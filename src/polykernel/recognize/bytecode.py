@@ -77,9 +77,7 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 
 def _attributes_from(instructions: Sequence[dis.Instruction], start: int) -> tuple[str, ...]:
     # A jump may bring another object, as in `(F if fused else torch).silu`.
-    loads = takewhile(
-        lambda each: each.opname in _ATTRIBUTES and not each.is_jump_target, instructions[start:]
-    )
+    loads = takewhile(lambda i: i.opname in _ATTRIBUTES and not i.is_jump_target, instructions[start:])
     return tuple(each.argval for each in loads)
 
 

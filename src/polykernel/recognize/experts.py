@@ -64,9 +64,7 @@ def match_experts(module: nn.Module, activations: Mapping[str, str]) -> Experts:
     opaque_gate = gated and formula.method is not scope.get(DEFAULT_GATE)
     samples = _Samples(module, formula, opaque_gate, reads)
     samples.require_same(scope["batched_mm_experts_forward"])
-    served: list[str | None] = [
-        name for name in _DEFAULTS if getattr(table.get(name), "__globals__", None) is scope
-    ]
+    served: list[Any] = [name for name in _DEFAULTS if getattr(table.get(name), "__globals__", None) is scope]
     _note_interface(reads.code, dispatcher, served)
     with suppress(Refusal), errors_as_refusals():
         cell = ("cell", dispatcher[1].__code__.co_freevars.index("original_forward"))

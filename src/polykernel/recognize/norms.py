@@ -78,12 +78,8 @@ def eps_attribute(probe: Probe, norm: Norm, eps: float, confirmed: Collection[Dt
             return False
         return True
 
-    candidates = [
-        path for path, value in probe.reads.settings.items() if type(value) is float and value == eps
-    ]
-    return next(
-        (path for path in candidates if all(follows(path, value) for value in (0.0, 1e-20, 3.7))), None
-    )
+    paths = [path for path, value in probe.reads.settings.items() if type(value) is float and value == eps]
+    return next((path for path in paths if all(follows(path, value) for value in (0.0, 1e-20, 3.7))), None)
 
 
 def _gate(norm: ComposedNorm) -> Expression:
@@ -98,9 +94,8 @@ def _guesses(probe: Probe, trace: Trace) -> Iterator[tuple[Norm, float]]:
     roles = dict.fromkeys(permutations([*tensors, None, None][:2])) if len(tensors) <= 2 else {}
     for eps, (weight, bias) in product(_eps_guesses(trace), roles):
         norm = Norm(kind="layer_norm", width=probe.width, weight=weight, bias=bias, eps=eps)
-        yield from (
-            (replace(norm, offset=offset), eps) for offset in (_constants(trace) if weight else [0.0])
-        )
+        for offset in _constants(trace) if weight else [0.0]:
+            yield replace(norm, offset=offset), eps
 
 
 def _constants(trace: Trace) -> list[float]:

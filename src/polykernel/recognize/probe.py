@@ -112,16 +112,12 @@ class Probe:
         wide = all(dtype == torch.float32 for dtype in dtypes[::2])
         scales = [1e-3, 0.05, 1.0, 4.0, 50.0] if wide else [0.5, 1.0, 2.0, 4.0]
         shape = (2, len(scales), self.width or _SHAPES[0][-1])
-        x = numbers.sample(
-            shape, dtypes[0], seed=0, scale=torch.tensor(scales, dtype=torch.float32).unsqueeze(1)
-        )
+        x = numbers.sample(shape, dtypes[0], seed=0, scale=torch.tensor(scales, dtype=torch.float32)[:, None])
         tensors = self._samples(dtypes, x)
         inputs = [x, *tensors.values()]
         with errors_as_refusals():
             with QuietNorms() if self._calls_rms_norm else nullcontext():
-                results = [
-                    numbers.evaluate(partial(self._run, x, tensors, mode), inputs) for mode in self._modes()
-                ]
+                results = [numbers.evaluate(partial(self._run, x, tensors, m), inputs) for m in self._modes()]
             expected = [numbers.evaluate(partial(function, x, tensors), inputs) for function in references]
         return [max(numbers.distance(result, values) for result in results) for values in expected]
 

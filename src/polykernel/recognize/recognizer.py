@@ -116,11 +116,9 @@ class Recognizer:
         ]
         key = (type(module), *children, *activations.items(), *settings)
         found = self._once(key, partial(match_experts, module, activations))
-        return (
-            _with_own_facts(replace(found, gate=_with_own_facts(found.gate)))
-            if isinstance(found, Experts)
-            else found
-        )
+        if not isinstance(found, Experts):
+            return found
+        return _with_own_facts(replace(found, gate=_with_own_facts(found.gate)))
 
     def _once(self, key: Hashable, match: Callable[[], Result]) -> Result | Unrecognized:
         if key not in self._functions:
@@ -153,8 +151,8 @@ def _function_facts(function: Callable[..., Any]) -> dict[str, Any]:
     return reads.facts(None, function)
 
 
-def _with_own_facts(formula: Any) -> Any:
-    return formula and replace(formula, facts=replace(formula.facts))
+def _with_own_facts(formula: Result) -> Result:
+    return formula and replace(formula, facts=replace(formula.facts))  # type: ignore[type-var, attr-defined]
 
 
 def _match_layer(module: nn.Module, width: int | None, reads: Reads) -> Formula:
@@ -202,13 +200,9 @@ def _second_input(forward: object) -> str | None:
 
 def _width(module: nn.Module) -> int | None:
     """The size of the module's vectors or, failing that, of a shape that it stores."""
-    shapes: list[tuple[Any, ...]] = [
-        tensor.shape for tensor in own_tensors(module).values() if not nn.parameter.is_lazy(tensor)
-    ]
+    shapes: list[Any] = [t.shape for t in own_tensors(module).values() if not nn.parameter.is_lazy(t)]
     shapes += [value for value in vars(module).values() if isinstance(value, tuple)]
-    return next(
-        (shape[0] for shape in shapes if len(shape) == 1 and type(shape[0]) is int and shape[0] > 0), None
-    )
+    return next((s[0] for s in shapes if len(s) == 1 and type(s[0]) is int and s[0] > 0), None)
 
 
 def _required_arguments(forward: object) -> int | None:
@@ -216,6 +210,4 @@ def _required_arguments(forward: object) -> int | None:
         return None
     parameters = inspect.signature(forward).parameters.values()
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    return sum(
-        parameter.default is parameter.empty and parameter.kind not in variadic for parameter in parameters
-    )
+    return sum(each.default is each.empty and each.kind not in variadic for each in parameters)

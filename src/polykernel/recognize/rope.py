@@ -56,9 +56,7 @@ def _confirmed(function: Callable[..., Any], rope: Rope, layouts: Sequence[Layou
     narrow = (torch.bfloat16, torch.float32)
     if not agrees(rope, layouts[0], narrow):
         rope = replace(rope, keeps_dtype=agrees(replace(rope, keeps_dtype=True), layouts[0], narrow))
-    dtypes = tuple(
-        pair for pair in DTYPE_PAIRS if pair == _FP32 or all(agrees(rope, layout, pair) for layout in layouts)
-    )
+    dtypes = tuple(p for p in DTYPE_PAIRS if p == _FP32 or all(agrees(rope, layout, p) for layout in layouts))
     if layouts[0] in _LAYOUTS:
         rope = replace(rope, layouts=tuple(layout[:2] for layout in layouts))
     else:

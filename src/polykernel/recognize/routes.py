@@ -154,9 +154,7 @@ def describe(value: Any) -> str:
 
 @lru_cache(maxsize=512)
 def _digest(code: CodeType) -> str:
-    constants = [
-        sorted(map(repr, each)) if isinstance(each, frozenset) else describe(each) for each in code.co_consts
-    ]
+    constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else describe(c) for c in code.co_consts]
     arguments = code.co_argcount, code.co_kwonlyargcount, code.co_varnames
     parts = code.co_code, getattr(code, "co_exceptiontable", b""), code.co_names, arguments, constants
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -147,9 +147,8 @@ class Tracer(Watcher):
 
     def node_of(self, value: object) -> Node:
         if id(value) not in self._nodes:
-            what = (
-                "a tensor made by untraced code" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            )
+            is_tensor = isinstance(value, Tensor)
+            what = "a tensor made by untraced code" if is_tensor else f"a {type(value).__name__}"
             raise Refusal(f"its result involves {what}")
         return self._nodes[id(value)]
 

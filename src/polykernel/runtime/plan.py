@@ -164,9 +164,7 @@ class Plan:
         """
         order = range(len(buffer.shape)) if order is None else order
         width = buffer.shape[order[-1]]
-        leading = [
-            (buffer.shape[axis], buffer.strides[axis]) for axis in order[:-1] if buffer.shape[axis] > 1
-        ]
+        leading = [(buffer.shape[a], buffer.strides[a]) for a in order[:-1] if buffer.shape[a] > 1]
         adjacent = width == 1 or buffer.strides[order[-1]] == 1
         if adjacent and all(outer == size * inner for (_, outer), (size, inner) in pairwise(leading)):
             return Rows(buffer, leading[-1][1] if leading else width)

@@ -2,5 +2,3 @@
 
 from .deferred import KIND, count_own_loss
 from .head import NO_LABELS, call_head, call_linear
-
-__all__ = ["KIND", "NO_LABELS", "call_head", "call_linear", "count_own_loss"]

@@ -85,6 +85,5 @@ def _colwise(head: Any, input: Any, hooks: list[Any] | None) -> LinearCall | Non
     if not (is_local and output_layout.is_replicate() and (hooks or input_layout.is_replicate())):
         return None
     input = input if is_distributed(input) else DTensor.from_local(input, mesh, [input_layout])
-    return with_copies(
-        LinearCall((input.redistribute(mesh, [Replicate()]), head.weight, head.bias), mesh=mesh)
-    )
+    whole = input.redistribute(mesh, [Replicate()])
+    return with_copies(LinearCall((whole, head.weight, head.bias), mesh=mesh))

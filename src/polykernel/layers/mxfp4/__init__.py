@@ -4,8 +4,6 @@ from typing import Any
 
 from .experts import PackedExperts
 
-__all__ = ["PackedExperts", "mxfp4_config"]
-
 
 def mxfp4_config() -> Any:
     """The `quantization_config` with which `from_pretrained` runs an MXFP4 checkpoint on these kernels.

@@ -2,5 +2,3 @@
 
 from .engine import MAPPED_RULES, examine_forward, rewritten_forward
 from .fusion import Finding, Fusion
-
-__all__ = ["MAPPED_RULES", "Finding", "Fusion", "examine_forward", "rewritten_forward"]

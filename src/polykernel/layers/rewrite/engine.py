@@ -20,13 +20,14 @@ from .head import Head, missed_loss
 from .lift import global_value, graph_of
 from .normed_rope import NormedRope
 from .patch import Patch
+from .qkv import Qkv
 from .rebuild import rebuild
 from .residual import ResidualAdd, ResidualFork
 from .rope import RopeCall
 from .shared import SharedInput
 
 # An earlier rule has the first claim to a node.
-RULES: list[type[Fusion]] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput]
+RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
 
 _HELPER_DEPTH = 3

@@ -15,14 +15,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn, strided
 from torch.compiler import is_dynamo_compiling
 
-from ..._compat.modules import children, is_linear, submodules
+from ..._compat.modules import children, is_linear
 from ...ops._context import autocast_dtype, widens_under_autocast
 from ...ops.activation.gating import PACKED, SPLIT
 from ...ops.projection import gated_mlp, may_fuse, project_gated
 from ...recognize import Activation, Unrecognized, candidate_kind
 from ..built_in import UNCONFIRMED_DTYPE, UNCONFIRMED_STRIDES, fusable_formula, is_row_major, is_still
 from ..calls import count_call, count_fallback, is_dense, replayed
-from ..linears import linear_parameters
+from ..linears import inlined_parameters, linear_parameters
 from ..overwritten import saving_copies
 from .effects import between, makers, overwrites, write_nothing
 from .fusion import Finding, Fusion, Scope
@@ -131,9 +131,7 @@ class GatedMul(Fusion):
         mul, is_torchs = self.node.value.function, self.node.value.guard()
 
         def whole(module: Any, callee: Any, x: Any) -> tuple[Tensor] | None:
-            if not (may_fuse() and type(x) is Tensor and is_dense(x) and x.dim() > 1 and x.is_contiguous()):
-                return None
-            parameters = linear_parameters(submodules(module, layers), x)
+            parameters = inlined_parameters(module, layers, x)
             if parameters is None or not parameters[1] is parameters[3] is parameters[5] is None:
                 return None
             found = formula or fusable_formula(callee, "activation")

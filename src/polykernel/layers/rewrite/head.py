@@ -25,6 +25,7 @@ from .patch import Patch
 
 _LABELS = ("labels", "targets", "target")
 _LOSSES = ("cross_entropy", "CrossEntropyLoss")
+_SIZES = ("shape", "size")
 _HELPER_DEPTH = 3
 _WHEN = "in eager calls with labels"
 
@@ -155,12 +156,7 @@ def _labels_of_loss(head: Node, scope: Scope) -> str | None:
             targets = (each for each in user.arguments if each not in reached)
             names = sorted(_parameters(scope, targets), key=_parameters(scope, [head]).__contains__)
             return _named_labels(scope) or next(iter(names), "True")
-        if not _has_matrix(scope.resolve(user.callee)) and user.op not in (
-            "linear",
-            "matmul",
-            "shape",
-            "size",
-        ):
+        if not _has_matrix(scope.resolve(user.callee)) and user.op not in ("linear", "matmul", *_SIZES):
             # A method or a store may also put it into a container.
             owners = user.callee.args if user.callee else user.args[:1] if user.op == "barrier" else []
             reached += [each for each in (user, *owners) if each not in reached and not each.name]

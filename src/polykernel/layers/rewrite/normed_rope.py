@@ -1,6 +1,6 @@
 """The RMS norms of query and key heads, put off until the rotary call that is their only user."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled, strided
 from torch.compiler import is_compiling
 
 from ..._compat.modules import children
-from ...ops.normed_rope import rms_norm_rope
+from ...ops.normed_rope import Options, rms_norm_rope
 from ...recognize import rotate
 from ..built_in import fusable_formula, is_still, norm_arguments
 from ..calls import count_call, replayed
@@ -84,27 +84,22 @@ class NormedRope(Fusion):
         unfused, input_makers = self.rotation.rotation(), self.makers
 
         def fused(module: Any, q: Deferred, k: Deferred, cos: Any, sin: Any) -> Any:
-            (q_module, _, q_norm, x, _), (k_module, _, k_norm, y, _) = q, k
+            x, y, norms = q.view, k.view, [(q.callee, q.formula), (k.callee, k.formula)]
             axis = heads_axis_of(rope, x, y, cos, sin) if x.dim() == 4 else None
             if axis is None or not x.stride(-1) == y.stride(-1) == 1:
                 return None
-            first: Any = norm_arguments(q_module, q_norm, x, dtype := x.dtype)
-            second: Any = first if k is q else norm_arguments(k_module, k_norm, y, dtype)
-            fits, is_safe = type(first) is type(second) is tuple and first[1:] == second[1:], True
-            # The rotation was confirmed for the norms' inputs, so their outputs must be alike.
-            fits = fits and (first[2] == "gemma" or first[0].dtype == second[0].dtype == dtype)
+            found, is_safe = norm_operands(norms, x, x.dtype, axis, rope.interleaved), True
             if is_grad_enabled():
                 is_safe = input_makers is not None and write_nothing(module, input_makers, True)
-                fits, is_safe = replayed(module, "equal norms", (fits, is_safe))
-            if not (fits and (k is not q or x.shape[axis])):
+                is_safe = replayed(module, "private heads", is_safe)
+            if found is None or (k is q and not x.shape[axis]):
                 return None
-            norms = ((q_module, "rms_norm"), (k_module, "rms_norm"))
-            count_call(module, "rope", x, fused=norms[:1] if k is q else norms)
-            options = first[1], q_norm.offset, first[2], axis, rope.interleaved
+            count_call(module, "rope", x, fused=[(layer, "rms_norm") for layer, _ in norms[k is q :]])
+            q_weight, k_weight, options = found
             if is_plain and is_safe:
-                return rms_norm_rope(x, y, first[0], second[0], cos, sin, *options)
-            k_weight = first[0].detach() if k is q else second[0]
-            operator = partial(_operator, is_safe, first[0], k_weight, options)
+                return rms_norm_rope(x, y, q_weight, k_weight, cos, sin, *options)
+            k_weight = k_weight.detach() if k is q else k_weight
+            operator = partial(_operator, is_safe, q_weight, k_weight, options)
             return rotate(operator, rope, axis, (x, cos, sin) if k is q else (x, y, cos, sin))
 
         def rotation(module: Any, callee: Any, *tensors: Any) -> Any:
@@ -115,6 +110,28 @@ class NormedRope(Fusion):
             return unfused(module, callee, *[compute(each) for each in tensors])
 
         return rotation
+
+
+def fusable_norms(layers: Iterable[Any]) -> list[tuple[Any, Any]] | None:
+    """Each layer with its formula, if the operator can stand in for all."""
+    norms = []
+    for layer in layers:
+        norm = fusable_formula(layer, "rms_norm")
+        if type(norm) is str or not norm.weight or norm.highest_rank < 4:
+            return None
+        norms.append((layer, norm))
+    return norms if norms[0][1].offset == norms[-1][1].offset else None
+
+
+def norm_operands(norms: Any, x: Tensor, dtype: Any, axis: int, interleaved: bool) -> tuple[Any, ...] | None:
+    """The two weights and the options, for heads as wide as `x`. None unless the norms are alike."""
+    (q_layer, q_norm), (k_layer, k_norm) = norms
+    q: Any = norm_arguments(q_layer, q_norm, x, dtype)
+    k: Any = norm_arguments(k_layer, k_norm, x, dtype)
+    # The rotation was confirmed for the norms' inputs, so their outputs must have the same dtype.
+    fits = type(q) is type(k) is tuple and q[1:] == k[1:]
+    fits = replayed(q_layer, "alike", fits and (q[2] == "gemma" or q[0].dtype == k[0].dtype == dtype))
+    return (q[0], k[0], Options(q[1], q_norm.offset, q[2], axis, interleaved)) if fits else None
 
 
 def _operator(is_safe: bool, q_weight: Any, k_weight: Any, options: Any, *tensors: Any, **_: Any) -> Any:
@@ -141,15 +158,7 @@ def _guard(module: Any, names: tuple[str, ...], crossed: tuple[str, ...]) -> lis
     may_wait = write_nothing(module, crossed)
     if is_grad_enabled():
         may_wait = replayed(module, "crossed", may_wait and not has_hooks_inside(module))
-    if not may_wait:
-        return None
-    layers, norms = children(module), []
-    for name in names:
-        norm = fusable_formula(layer := layers.get(name), "rms_norm")
-        if type(norm) is str or not norm.weight:
-            return None
-        norms.append((layer, norm))
-    return norms if norms[0][1].offset == norms[-1][1].offset else None
+    return fusable_norms(map(children(module).get, names)) if may_wait else None
 
 
 def _defer(callee: Any, x: Any, norms: Any, index: int) -> Any:

@@ -17,7 +17,7 @@ from .graph import Node
 from .patch import Patch
 from .rope import RopeCall
 
-_NOTE = "its projections share their backward"
+NOTE = "its projections share their backward"
 _MISSED = "fused with its projections"
 _BESIDE = ("gated_mlp", "rope")
 
@@ -50,7 +50,7 @@ class SharedInput(Fusion):
             if len(calls := calls[:-1]) < 2:
                 return Finding(None, reason=crossing.reason, note=_MISSED, beside=_BESIDE)
         fusion = cls(node, tuple(calls), tuple(layers)[: len(calls)], crossing.layers, tuple(rotations))
-        return Finding(None, fusion, note=_NOTE, beside=_BESIDE)
+        return Finding(None, fusion, note=NOTE, beside=_BESIDE)
 
     @property
     def claims(self) -> Collection[Node]:

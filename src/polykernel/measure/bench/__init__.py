@@ -2,5 +2,3 @@
 
 from .results import BOTH, FORWARD, Benchmark, Row
 from .run import RIVALS, SIZES, bench
-
-__all__ = ["BOTH", "FORWARD", "RIVALS", "SIZES", "Benchmark", "Row", "bench"]

@@ -2,5 +2,3 @@
 
 from .results import FAILED, NOT_CHECKED, PASSED, Checked, Kernel, Target
 from .run import check
-
-__all__ = ["FAILED", "NOT_CHECKED", "PASSED", "Checked", "Kernel", "Target", "check"]

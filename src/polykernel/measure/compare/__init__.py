@@ -2,5 +2,3 @@
 
 from .results import Check, Comparison, Phase
 from .run import RIVALS, compare
-
-__all__ = ["RIVALS", "Check", "Comparison", "Phase", "compare"]

@@ -20,9 +20,8 @@ def write_into(operator: Operator[..., Tensor], out: Tensor, x: Tensor, *thresho
     check_tensor("out", out, like=x)
     if out.dtype != x.dtype:
         raise TypeError(f"out must have x's dtype, {x.dtype}; got {out.dtype}")
-    check_shape(
-        "out", out, (*x.shape[:-1], x.shape[-1] // 2) if formula.packed else x.shape, "like the result"
-    )
+    shape = (*x.shape[:-1], x.shape[-1] // 2) if formula.packed else x.shape
+    check_shape("out", out, shape, "like the result")
     if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
         raise ValueError("out= does not support autograd, but x or out requires a gradient")
     if not (runs_directly((x, out)) and _writable(out, x)) or own_operator(operator.name, args):

@@ -86,6 +86,5 @@ def _row_grid(half: Buffer) -> Grid:
 
 
 def _same_order(buffer: Buffer, model: Buffer) -> bool:
-    return all(
-        a == b for size, a, b in zip(model.shape, buffer.strides, model.strides, strict=True) if size > 1
-    )
+    axes = zip(model.shape, buffer.strides, model.strides, strict=True)
+    return all(a == b for size, a, b in axes if size > 1)

@@ -23,8 +23,6 @@ from .linear import Factors, Labels, Results, Settings, lacks_kernels
 from .loop import kept_tokens, may_wait, widened
 from .reduction import LossStats, reduce_kept, with_stats
 
-__all__ = ["LossStats", "cross_entropy", "linear_cross_entropy", "linear_log_probs"]
-
 MOST_CASTS = 64
 _CASTS: dict[int, TensorWeakRef] = {}  # By the weight's id.
 _CALLS = new_cache()
@@ -284,9 +282,8 @@ def _linear_loss(call: _Call, head: Head, target: Tensor, weight: Tensor | None)
         # An export may never be differentiated, and a mode that counts FLOPs expects gradients in backward.
         needs = HeadNeeds() if (is_exporting() if is_compiling() else intercepted()) else needs
         settings = Settings(z_loss != 0, False, predicts, workspace, may_wait(target))
-        results = linear.linear_cross_entropy(
-            head, Labels(flat, weight, None), formula, settings, factors, needs
-        )
+        labels = Labels(flat, weight, None)
+        results = linear.linear_cross_entropy(head, labels, formula, settings, factors, needs)
     loss, squares, predictions, *_ = results
     if not return_stats:
         return loss

@@ -27,9 +27,8 @@ class Settings(NamedTuple):
 def _reference(
     logits: Tensor, target: Tensor, weight: Tensor | None, formula: Formula, settings: Settings
 ) -> Results:
-    outputs = reference.outputs_of(
-        logits, target, weight, formula, settings.has_squares, False, settings.predicts
-    )
+    asked = settings.has_squares, False, settings.predicts
+    outputs = reference.outputs_of(logits, target, weight, formula, *asked)
     peak = (z := reference.transformed(logits, formula)).amax(1)
     weights = torch.full_like(peak, z.shape[1]) if weight is None else weight.sum().expand_as(peak)
     statistics = torch.stack([peak, (z - peak[:, None]).exp().sum(1), weights], dim=1)

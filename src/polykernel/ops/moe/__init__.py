@@ -12,8 +12,6 @@ from .layout import SORTED, Routing, Weights
 from .reference import Activation
 from .routing import choose, sort_slots
 
-__all__ = ["Routing", "grouped_matmul", "moe", "route"]
-
 
 def route(
     logits: Tensor,

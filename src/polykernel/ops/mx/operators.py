@@ -12,9 +12,8 @@ from .layout import arrange, resized, shared
 
 
 def _quantize(x: Tensor, format: str, axis: int, scale_rounding: str, ties: str) -> tuple[Tensor, Tensor]:
-    values, scales = reference.mx_quantize(
-        x, format=format, axis=axis, scale_rounding=scale_rounding, ties=ties
-    )
+    options = {"format": format, "scale_rounding": scale_rounding, "ties": ties}
+    values, scales = reference.mx_quantize(x, axis=axis, **options)
     return values if format == "mxfp4" else values.view(torch.uint8), scales
 
 

@@ -6,5 +6,3 @@ They are for eager calls only, where `may_fuse` allows. The GEMMs are torch's ow
 from .conditions import has_kernel, may_fuse
 from .gated import gated_mlp, project_gated
 from .shared import project_shared
-
-__all__ = ["gated_mlp", "has_kernel", "may_fuse", "project_gated", "project_shared"]

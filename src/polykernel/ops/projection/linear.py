@@ -47,7 +47,7 @@ def saved_tensors(ctx: Any, reads: Callable[[], Sequence[bool]]) -> Sequence[Any
         saved: Sequence[Any] = ctx.saved_tensors
     except RuntimeError:
         saved = [unchanged(*kept) for kept in zip(*ctx.versions, strict=True)]
-        if any(read and tensor is None for read, tensor in zip(reads(), saved, strict=True)):
+        if any(read and tensor is None for read, tensor in zip(reads(), saved, strict=False)):
             raise
     return saved
 

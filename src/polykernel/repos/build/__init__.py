@@ -3,5 +3,3 @@
 from .abi import HUB_RULE
 from .errors import BuildFailed
 from .run import Built, build
-
-__all__ = ["HUB_RULE", "BuildFailed", "Built", "build"]

@@ -5,5 +5,3 @@ modules here that give them the interface that users of `kernels` know.
 """
 
 from .run import export
-
-__all__ = ["export"]

@@ -4,5 +4,3 @@ from .cpu import Toolchain, run
 from .cuda import Cuda
 
 TOOLCHAINS: dict[str, type[Toolchain]] = {"cpu": Toolchain, "cuda": Cuda}
-
-__all__ = ["TOOLCHAINS", "Toolchain", "run"]
