@@ -1,6 +1,7 @@
 # Every target sets up what it needs, in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= not slow
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 NATIVE_SOURCES := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h')
@@ -24,7 +25,7 @@ demo: $(INSTALLED)
 install: $(INSTALLED)
 
 test: lint judges
-	$(BIN)/python -m pytest $(ARGS) --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest $(ARGS) -m "$(MARKS)" --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # All that CI runs when everything has changed. A backend or tool that cannot run is a failure.
 test-all: export POLYKERNEL_REQUIRE_BACKENDS = 1
@@ -32,7 +33,7 @@ test-all: export POLYKERNEL_REQUIRE_EMULATOR = 1
 test-all: export POLYKERNEL_REQUIRE_JUDGES = 1
 test-all: emulator
 	$(MAKE) --jobs 2 --output-sync check
-	$(MAKE) test
+	$(MAKE) test MARKS=
 	$(MAKE) test-intel
 
 # The NEON kernels are cross-compiled and run under QEMU.

@@ -16,8 +16,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 OPS = "src/polykernel/ops"
-SUITES = {"intel", "kernels", "neon", "catalogue"}
-"""The last is the tests that loop over the catalogue, for the operators that did not change too."""
+# "catalogue" is the tests that loop over it, for the operators that did not change too. "core" is those of
+# recognition, the tools and the bookkeeping, whose subject is no operator. They follow its reference alone.
+SUITES = {"intel", "kernels", "neon", "catalogue", "core"}
 INTEL_RUNS = ("accuracy", "activation", "extremes", "promises", "properties", "tracing")
 INTEL_FAMILIES = {"activation"}
 
@@ -25,14 +26,15 @@ INTEL_FAMILIES = {"activation"}
 RULES = {
     "examples/kernels/*": {"intel", "kernels"},
     "examples/precompiled/*": {"intel"},
-    "src/polykernel/repos/*": {"intel", "kernels"},
-    "src/polykernel/layers/*": {"intel", "kernels", "catalogue"},
-    "src/polykernel/recognize/*": {"intel", "kernels", "catalogue"},
+    "src/polykernel/repos/*": {"intel", "kernels", "core"},
+    "src/polykernel/layers/*": {"intel", "kernels", "catalogue", "core"},
+    "src/polykernel/recognize/*": {"intel", "kernels", "catalogue", "core"},
     "tests/authoring/*": {"kernels"},
     "tests/repos/*": {"kernels"},
     "tests/cpu/*": {"neon"},
     "tests/intel/*": {"intel"},
     **{f"tests/ops/test_{name}.py": {"intel"} for name in INTEL_RUNS},
+    "docs/models.md": {"core"},
     **{pattern: set() for pattern in ("tests/*/test_*.py", "benchmarks/*", "docs/*", "examples/*", "*.md")},
 }
 
@@ -71,7 +73,7 @@ def affected(paths: Iterable[str], root: Path = ROOT) -> set[str]:
             if name.endswith(".sycl"):
                 found.add("intel")
             elif not fnmatchcase(name, "triton*.py"):
-                found.add("neon")
+                found |= {"neon", "core"} if name == "reference.py" else {"neon"}
         else:
             matches = (suites for pattern, suites in RULES.items() if fnmatchcase(path, pattern))
             found |= next(matches, SUITES | families)

@@ -72,8 +72,9 @@ def test_a_shared_or_unknown_file_runs_everything(path):
         (["docs/cli.md", "README.md", "tests/ops/test_norm.py"], set()),
         ([f"{OPS}/clamped/triton.py"], {"clamped"}),
         ([f"{OPS}/clamped/kernels.cpp"], {"clamped", "neon"}),
+        ([f"{OPS}/clamped/reference.py", "docs/models.md"], {"clamped", "neon", "core"}),
         ([f"{OPS}/clamped/kernels.sycl"], {"clamped", "intel"}),
-        ([f"{OPS}/rope/triton.py"], {"rope", "normed_rope"}),
+        ([f"{OPS}/rope/triton.py"], {"rope", "normed_rope", "projection"}),
         (["examples/kernels/softcap-sycl/build.toml", "tests/cpu/replay.cpp"], {"intel", "kernels", "neon"}),
     ],
 )
@@ -121,5 +122,9 @@ def test_which_tests_are_left_out():
         (generic, silu, "src/polykernel/layers/kernelize.py"),
         ("tests/cpu/test_rope.py", {"instruction_set": "neon"}, f"{OPS}/rope/cpu.py"),
         ("tests/repos/test_hub.py", {}, "src/polykernel/repos/hub.py"),
+        ("tests/ops/test_moe.py::test_any", {}, f"{OPS}/mx/triton.py"),
+        ("tests/cpu/test_mx.py::test_any", {}, "tests/cpu/checks.py"),
+        ("tests/layers/test_logits.py::test_any", {}, "src/polykernel/layers/calls.py"),
+        ("tests/recognize/test_rotary.py::test_any", {}, f"{OPS}/rope/reference.py"),
     ]:
         assert (runs(path, parameters), runs(path, parameters, trigger)) == (False, True)
