@@ -14,10 +14,9 @@ class _Loss(nn.Module):
 
     weight: Tensor | None
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, weight: Tensor | None, **options: object) -> None:
         super().__init__()
-        options = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        self.register_buffer("weight", options.pop("weight"))
+        self.register_buffer("weight", weight)
         self._option_names = tuple(options)
         vars(self).update(options)
 
@@ -49,7 +48,17 @@ class CrossEntropyLoss(_Loss):
         overwrite_input: bool = False,
         dim: int | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            z_loss=z_loss,
+            return_stats=return_stats,
+            overwrite_input=overwrite_input,
+            dim=dim,
+        )
 
     def forward(self, input: Tensor, target: Tensor) -> Any:
         return ops.cross_entropy(input, target, self.weight, **self._options())
@@ -71,7 +80,17 @@ class LinearCrossEntropyLoss(_Loss):
         return_stats: bool = False,
         workspace_bytes: int | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
+            return_stats=return_stats,
+            workspace_bytes=workspace_bytes,
+        )
 
     def forward(
         self, input: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None = None
