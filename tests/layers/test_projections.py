@@ -98,7 +98,7 @@ def test_a_layer_that_does_more_is_called(native_device, name, change):
             nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
         else:
             layer.__class__ = Doubling
-    assert len(fusions(models[0])) == 2
+    assert len(fusions(models[0])) == (1 if change == "hook" else 2)
     assert_agree(*models)
 
 

@@ -99,6 +99,30 @@ class ProjectsAgain(Heads):
         return q, k, v + self.k(x).view(shape).transpose(1, 2)
 
 
+class BindsAVariable(Heads):
+    def forward(self, x, tables):
+        y = 2 * x
+        shape = (*x.shape[:-1], -1, WIDTH)
+        q = self.q(x).view(shape).transpose(1, 2)
+        k = self.k(x).view(shape).transpose(1, 2)
+        v = self.v(y := x).view(shape).transpose(1, 2)
+        cos, sin = tables
+        q, k = rotate(q, k, cos, sin)
+        return q, k, v + y[:, None]
+
+
+class NamesTheRotationLate(Heads):
+    def forward(self, x, tables):
+        shape = (*x.shape[:-1], -1, WIDTH)
+        q = self.q(x).view(shape).transpose(1, 2)
+        k = self.k(x).view(shape).transpose(1, 2)
+        v = self.v(x).view(shape).transpose(1, 2)
+        cos, sin = tables
+        function = rotate
+        q, k = function(q, k, cos, sin)
+        return q, k, v
+
+
 class Attention(nn.Module):
     def __init__(self, heads, used=(0, 1, 2), tables=lambda x: (x.cos(), x.sin())):
         super().__init__()
@@ -129,6 +153,7 @@ def assert_agree_in_both_modes(model, untouched):
     [
         *((Heads, False, True), (Heads, True, True), (Normed, False, True), (Normed, True, False)),
         *((cls, False, False) for cls in (UsesQueriesAgain, SwapsTables, ChangesTables, ProjectsAgain)),
+        *((cls, False, False) for cls in (BindsAVariable, NamesTheRotationLate)),
     ],
 )
 def test_forwards(device, heads, bias, expected):
@@ -181,6 +206,14 @@ def test_a_layer_that_is_changed_later(native_device, name, change):
             layer.requires_grad_(False)
     assert is_whole(models[0]) == (change == "frozen" and name != "q")
     assert_agree_in_both_modes(*models)
+
+
+def test_a_parametrized_norm_makes_its_weight_once(native_device):
+    models = twins(Attention(Normed()), native_device)
+    for model in models:
+        nn.utils.parametrize.register_parametrization(model.heads.q_norm, "scale", nn.Dropout(0.5))
+        model.heads.q.requires_grad_(False)
+    assert_agree(*models)
 
 
 def test_unlike_norms_and_another_rotary_function(native_device, monkeypatch):

@@ -38,6 +38,37 @@ class KeepsGate(Unbiased):
         return self.down(self.act(gate := self.gate(x)) * self.up(x)) + gate[..., :WIDTH]
 
 
+class HasAShortcut(Unbiased):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x)) * self.last(x).sigmoid()
+
+
+class LiesBetweenTwoLayers(HasAShortcut):
+    def forward(self, x):
+        x = x.sin()
+        return self.first(x) + self.down(self.act(self.gate(x)) * self.up(x)) * self.last(x).sigmoid()
+
+
+class SwapsItsLayers(Unbiased):
+    def forward(self, x):
+        x, gate, up = x.sin(), self.gate, self.up
+        self.gate, self.up = up, gate
+        output = self.down(self.act(gate(x)) * up(x))
+        self.gate, self.up = gate, up
+        return output
+
+
+class Pruned(Unbiased):
+    def __init__(self):
+        super().__init__()
+        for layer, shape in ((self.gate, (0, WIDTH)), (self.up, (0, WIDTH)), (self.down, (WIDTH, 0))):
+            layer.weight = nn.Parameter(torch.empty(shape))
+
+
 class Broadcasts(Unbiased):
     def __init__(self):
         super().__init__()
@@ -64,6 +95,7 @@ def assert_agree_in_both_modes(model, untouched):
         (TwoInputs, False),
         (KeepsGate, False),
         (Broadcasts, False),
+        *((cls, False) for cls in (HasAShortcut, LiesBetweenTwoLayers, SwapsItsLayers, Pruned)),
     ],
 )
 def test_forwards(native_device, cls, expected):

@@ -462,6 +462,15 @@ def test_a_submodule_may_overwrite_its_parents_input_by_a_side_way(native_device
     assert_near(twins(Decoder().bfloat16(), native_device), call)
 
 
+def test_a_hook_inside_a_layer_may_replace_the_data_of_its_input(native_device):
+    def call(model, x):
+        x = x.requires_grad_().sin()
+        with model.mix.register_forward_hook(lambda *_: setattr(x, "data", 2 * x.data)):
+            return model(x)
+
+    assert_near(twins(Decoder().bfloat16(), native_device), call)
+
+
 def test_an_input_that_nobody_overwrites_is_not_copied(native_device):
     model = kernelize(Norm().to(native_device, torch.bfloat16))
     x = torch.randn(2, 3, WIDTH, device=native_device, requires_grad=True).bfloat16()

@@ -1,5 +1,6 @@
 """What a rule is, what it may ask about the module whose forward it reads, and what it reports."""
 
+import ast
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -131,6 +132,13 @@ class Scope:
         """The name of the `nn.Linear` that is called on one tensor there, if that is a direct submodule."""
         fits = call.is_unary_call and not call.keywords and self.method(call.callee) is None
         return self.attribute(call.callee) if fits and is_linear(self.resolve(call.callee)) else None
+
+    def may_skip(self, nodes: Collection[Node]) -> bool:
+        """Whether they bind no variable, and call through none: their callees can be looked up earlier."""
+        code, calls = self.function.__code__, (node.syntax for node in nodes if node.callee)
+        variables = {name for name in code.co_varnames + code.co_cellvars if self.parameters.get(name) != ()}
+        binds = any(isinstance(part, ast.NamedExpr) for node in nodes for part in ast.walk(node.syntax))
+        return not binds and variables.isdisjoint(ast.unparse(call.func).partition(".")[0] for call in calls)
 
     def has_kind(self, child: str, kind: str) -> bool:
         formula = self.formulas.get(children(self.module).get(child))  # type: ignore[arg-type]

@@ -291,5 +291,7 @@ def _layers(scope: Scope, node: Node, call: Node, up: Node, down: Node) -> tuple
     gate, parts = call.args[0], [*down.operands, *node.operands, call.operands[0]]
     is_nested = isinstance(node.syntax, ast.BinOp) and {*parts} == {n.syntax for n in (node, call, up, gate)}
     names: Any = tuple(map(scope.linear, (gate, up, down)))
-    fits = is_nested and all(names) and gate.args == up.args
+    # Any other layer on that input is grouped with these two by `SharedInput`, and relies on their calls.
+    is_alone = all(names) and {*filter(scope.linear, gate.args[0].users)} == {gate, up}
+    fits = is_nested and is_alone and scope.may_skip((gate, up, down))
     return names if fits and {*gate.operands, *up.operands} <= scope.graph.reads.keys() else ()

@@ -117,8 +117,8 @@ def fusable_norms(layers: Iterable[Any]) -> list[tuple[Any, Any]] | None:
     norms = []
     for layer in layers:
         norm = fusable_formula(layer, "rms_norm")
-        if type(norm) is str or not norm.weight or norm.highest_rank < 4:
-            return None
+        if type(norm) is str or not norm.weight or norm.highest_rank < 4 or children(layer):
+            return None  # A parametrized weight must be made only once.
         norms.append((layer, norm))
     return norms if norms[0][1].offset == norms[-1][1].offset else None
 

@@ -52,8 +52,9 @@ class Qkv(Fusion):
         names, own = {value: name for name, value in q[0].variables.items()}, (*q, *k, v)
         given = [names.get(each, "") for each in (*q[0].args, q[1].args[1], *cos.args)]
         is_unpacked = (cos.op, cos.value, sin.op, sin.value) == ("item", 0, "item", 1)
-        fits = is_unpacked and all(given) and {*node.operands[:4]} <= scope.graph.reads.keys()
-        if not fits or (4, 1) not in rotation.rope.layouts or any(between(scope, q[0].index, node, own)):
+        fits = is_unpacked and all(given) and {*node.operands[:4], *v.operands} <= scope.graph.reads.keys()
+        fits = fits and (4, 1) in rotation.rope.layouts and scope.may_skip((*own, node))
+        if not fits or any(between(scope, q[0].index, node, own)):
             return None
         layers = [*map(scope.linear, calls), *(scope.child_of_kind(n, "rms_norm") for n in own)]
         fusion = cls(node, rotation, (q, k, (v,)), tuple(filter(None, layers)), ", ".join(given))

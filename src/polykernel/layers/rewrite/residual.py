@@ -23,7 +23,7 @@ from ...ops.projection import has_kernel
 from ...runtime import KERNEL_DTYPES
 from ..built_in import SMALL_INPUT, fusable_formula, is_row_major, norm_arguments
 from ..calls import count_call, is_dense, replayed
-from .effects import between, overwrites, write_nothing
+from .effects import between, has_hooks_inside, overwrites, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .operations import ARITHMETIC, METADATA
@@ -166,7 +166,9 @@ def _fork(module: Any, name: str, x: Any) -> tuple[Any, Tensor, Tensor] | None:
     # A parametrized weight is not among these, and is made only once, by the module.
     weight = own_parameters(layer).get(norm.weight)  # type: ignore[arg-type]
     fits = (not norm.weight if weight is None else weight.device == x.device) and has_kernel(x)
-    fits = replayed(layer, "fork", fits and runs_directly((x, weight)) and not has_gradient_hooks([weight]))
+    # A hook inside may give the input other memory through `.data`, which a view would not follow.
+    is_hooked = has_gradient_hooks([weight]) or has_hooks_inside(module)
+    fits = replayed(layer, "fork", fits and not is_hooked and runs_directly((x, weight)))
     if not fits or isinstance(found := norm_arguments(layer, norm, x, x.dtype), str):
         return None
     count_call(layer, "rms_norm")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from ..._compat.modules import submodules
+from ..._compat.modules import children
 from ...ops.projection import may_fuse, project_shared
 from ..built_in import is_still
 from ..calls import is_dense
@@ -14,7 +14,7 @@ from ..linears import linear_parameters
 from .effects import between, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
-from .patch import Patch
+from .patch import Patch, take
 from .rope import RopeCall
 
 NOTE = "its projections share their backward"
@@ -64,17 +64,17 @@ class SharedInput(Fusion):
             tests.append(f"{patch.name(is_still)}({callee}, *{patch.name((each.function, each.rope))})")
         projection = f"{patch.name(_project)}(MODULE, {self.layers!r}, {self.crossed!r}, ARG0)"
         first = f"({made} := {projection} if {' and '.join(tests)} else None)"
+        taken = f"{patch.name(take)}(CALLEE, ARG0, {made}.pop())"
         for call in self.calls:
-            outputs = first if call is self.node else made
-            patch.replace(call, f"ORIGINAL if {outputs} is None else {made}.pop()")
+            patch.replace(call, f"ORIGINAL if {first if call is self.node else made} is None else {taken}")
 
 
 def _project(module: Any, names: tuple[str, ...], crossed: tuple[str, ...], x: Any) -> list[Any] | None:
-    """The layers' outputs, the first one last. None if the layers have to be called."""
+    """Each layer with its output, the first one last. None if the layers have to be called."""
     if type(x) is not Tensor or not x.requires_grad or not may_fuse() or not is_dense(x) or x.dim() < 2:
         return None
-    parameters = linear_parameters(submodules(module, names), x)
+    parameters = linear_parameters(layers := [*map(children(module).get, names)], x)
     if parameters is None or (crossed and not write_nothing(module, crossed)):
         return None
     outputs = project_shared(x, parameters)
-    return None if outputs is None else [*reversed(outputs)]
+    return None if outputs is None else list(zip(layers, outputs, strict=True))[::-1]

@@ -67,7 +67,7 @@ def gated_mlp(gating: Gating, x: Tensor, gate: Tensor, up: Tensor, down: Tensor)
         if not trains or (copies := cast_once((gate, up, down), dtype)) is None:
             return None
         x, (gate, up, down) = x.to(dtype), copies
-    if gate.shape != up.shape or not has_kernel(x):
+    if gate.shape != up.shape or not gate.numel() or not has_kernel(x):
         return None
     if not trains:
         return linear(gating(linear(x, gate), linear(x, up)), down)
