@@ -1,0 +1,23 @@
+"""torch's flash attention over `cu_seqlens`, and the settings that transformers keeps private."""
+
+from typing import Any
+
+from . import private, probe
+
+# It has a backward. Its public wrapper changes with each release, and 2.9 has none. Without it, SDPA runs.
+flash_forward: Any = private("torch:ops.aten._flash_attention_forward.default", None)
+
+_KNOWN = probe("transformers:PreTrainedConfig._attn_implementation", lambda: None)  # Only a test can tell.
+IMPLEMENTATION = "_attn_implementation"
+
+
+def attention_implementation(config: object) -> str | None:
+    return getattr(config, IMPLEMENTATION, None) if _KNOWN else None
+
+
+def checkpoints_reentrantly(layer: Any) -> bool:
+    """Of a layer of transformers. If that cannot be told, it does."""
+    if not (layer.training and vars(layer).get("gradient_checkpointing")):
+        return False
+    options = getattr(getattr(layer, "_gradient_checkpointing_func", None), "keywords", {})
+    return options.get("use_reentrant") is not False
