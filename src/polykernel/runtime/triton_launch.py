@@ -85,18 +85,22 @@ def launch(
 ) -> None:
     """Add one launch to `plan`. A kernel sees an absent buffer as the constant None.
 
+    Unless they are given, a kernel's ROWS and COLS are the tile's, and it LOOPS if the chip caps the grid.
     `blocks` come before the pointers, as tensor descriptors.
     `flush_subnormals` lets exponentials and roots treat subnormal numbers as zero, which saves instructions.
     `asserts` keeps the kernel's device assertions, which Triton otherwise drops.
     A launch that `reads_rows` must do so with the widest loads, or `check` fails it.
     """
+    chip = describe(plan.device)
+    usual = {"ROWS": tile.rows, "COLS": tile.cols, "LOOPS": chip.caps_grid}
+    constants = {name: value for name, value in usual.items() if name in kernel.arg_names} | constants
     # A multiply and an add are fused only where a kernel says so: Triton's default differs between versions.
     options: dict[str, object] = {"num_warps": tile.warps, "enable_fp_fusion": False}
     if stages:
         options["num_stages"] = stages
     if asserts:
         options |= {"debug": True, "sanitize_overflow": False}
-    if describe(plan.device).vendor == "nvidia" and not interpreting() and takes_flush_option():
+    if chip.vendor == "nvidia" and not interpreting() and takes_flush_option():
         options["enable_reflect_ftz"] = flush_subnormals
     x, y, z = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
     ordinary = Launch(kernel, (x, y, z), tile, blocks, pointers, scalars, constants, options, reads_rows)

@@ -63,8 +63,5 @@ def _launch(
         flush_subnormals=not exact or formula.function == "gelu",
         FUNCTION=formula.function,
         EXACT=exact,
-        ROWS=tile.rows,
-        COLS=tile.cols,
         VECTOR=vector,
-        LOOPS=chip.caps_grid,
     )

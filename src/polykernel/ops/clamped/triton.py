@@ -34,11 +34,9 @@ def run(plan: Plan, x: Rows, result: Rows, d_x: Buffer | None, alpha: float, lim
         pointers=[x.buffer, result.buffer, d_x],
         scalars=[*sizes, alpha, limit],
         flush_subnormals=size < 4,
-        ROWS=tile.rows,
         PAIRS=tile.cols // 2,
         VECTOR=vector,
         HALF=half,
-        LOOPS=chip.caps_grid,
     )
 
 

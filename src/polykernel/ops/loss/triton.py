@@ -68,6 +68,5 @@ def rescale(plan: Plan, values: Buffer, factor: Buffer) -> None:
         tile=tile,
         pointers=[values, factor],
         scalars=[values.numel // vector, tiles],
-        COLS=tile.cols,
         VECTOR=vector,
     )

@@ -61,8 +61,6 @@ def forward(
             flush_subnormals=True,
             HIDDEN=hidden,
             CLASSES=classes,
-            ROWS=tile.rows,
-            COLS=tile.cols,
             DEPTH=tile.depth,
             PROGRAMS=chip.cores,
         )
@@ -116,7 +114,6 @@ def _launch_rows(
         scalars=[*(matrix.strides[0] // vector if matrix else 0 for matrix in matrices), rows, *scalars],
         asserts=kernel is kernels.target_logits,
         HIDDEN=hidden,
-        COLS=tile.cols,
         VECTOR=vector,
         **constants,
     )

@@ -26,17 +26,8 @@ def forward(plan: Plan, work: Forward) -> None:
     chip, inputs = describe(plan.device), [work.x, work.residual]
     thread_elements = FORWARD_THREAD_ELEMENTS // (2 if work.width <= NARROW_ROW else 1)
     tile = _tile(chip, work.width, inputs, FORWARD_LIVE_COPIES, thread_elements)
-    scalars, constants = _arguments(work, tile, inputs)
-    launch(
-        plan,
-        norm_forward,
-        grid=plan_grid(chip, tile.count(work.rows, 1)),
-        tile=tile,
-        pointers=[*(rows and rows.buffer for rows in inputs), work.weight, work.bias, work.out, work.total],
-        scalars=scalars,
-        LOOPS=chip.caps_grid,
-        **constants,
-    )
+    grid = plan_grid(chip, tile.count(work.rows, 1))
+    _launch_rows(plan, norm_forward, work, tile, grid, inputs, [work.weight, work.bias, work.out, work.total])
 
 
 def backward(plan: Plan, work: Backward) -> None:
@@ -44,24 +35,15 @@ def backward(plan: Plan, work: Backward) -> None:
     centred_elements = CENTRED_THREAD_ELEMENTS * (3 if chip.scarce_registers else 4) // 4
     thread_elements = centred_elements if work.formula.centred else BACKWARD_THREAD_ELEMENTS
     tile = _tile(chip, work.width, inputs, BACKWARD_LIVE_COPIES, thread_elements)
-    scalars, constants = _arguments(work, tile, inputs)
     gradients = [work.d_weight, work.d_bias]
     per_core = max(1, BACKWARD_WARPS_PER_CORE // tile.warps) if any(gradients) else None
     grid = plan_grid(chip, tile.count(work.rows, 1), per_core=per_core)
     sums = [gradient and plan.empty((grid, work.width), torch.float32) for gradient in gradients]
-    whole_rows = work.width <= tile.cols
-    if whole_rows:
+    kernel, constants = wide_norm_backward, {}
+    if work.width <= tile.cols:
         loaded_bytes = sum(rows.buffer.dtype.itemsize for rows in inputs if rows)
-        constants["STAGES"] = plan_stages(chip, tile, loaded_bytes=loaded_bytes)
-    launch(
-        plan,
-        norm_backward if whole_rows else wide_norm_backward,
-        grid=grid,
-        tile=tile,
-        pointers=[*(rows and rows.buffer for rows in inputs), work.weight, work.dx, *sums],
-        scalars=scalars,
-        **constants,
-    )
+        kernel, constants = norm_backward, {"STAGES": plan_stages(chip, tile, loaded_bytes=loaded_bytes)}
+    _launch_rows(plan, kernel, work, tile, grid, inputs, [work.weight, work.dx, *sums], **constants)
     for parts, gradient in zip(sums, gradients, strict=True):
         if parts and gradient:
             sum_columns(plan, chip, parts, gradient)
@@ -80,8 +62,6 @@ def sum_columns(plan: Plan, chip: Chip, parts: Buffer, out: Buffer) -> None:
         pointers=[parts, out],
         scalars=[rows],
         WIDTH=width,
-        ROWS=tile.rows,
-        COLS=tile.cols,
     )
 
 
@@ -100,19 +80,31 @@ def _tile(
     return tile
 
 
-def _arguments(
-    work: Forward | Backward, tile: Tile, inputs: Sequence[Rows | None]
-) -> tuple[list[int | float], dict[str, Any]]:
-    """The scalars and constants that every row kernel takes."""
+def _launch_rows(
+    plan: Plan,
+    kernel: Any,
+    work: Forward | Backward,
+    tile: Tile,
+    grid: int,
+    inputs: Sequence[Rows | None],
+    others: Sequence[Buffer | None],
+    **constants: Any,
+) -> None:
+    """With the scalars and constants that every row kernel takes."""
     formula = work.formula
     buffers, strides = buffers_and_strides(inputs)
     vector = vector_width(buffers, [work.width, *strides])
-    return [*(stride // vector for stride in strides), work.rows, formula.eps, formula.offset], {
-        "WIDTH": work.width,
-        "CENTRED": formula.centred,
-        "OFFSET": formula.offset != 0,
-        "ROUNDS_FIRST": formula.rounds_first,
-        "ROWS": tile.rows,
-        "COLS": tile.cols,
-        "VECTOR": vector,
-    }
+    launch(
+        plan,
+        kernel,
+        grid=grid,
+        tile=tile,
+        pointers=[*buffers, *others],
+        scalars=[*(stride // vector for stride in strides), work.rows, formula.eps, formula.offset],
+        WIDTH=work.width,
+        CENTRED=formula.centred,
+        OFFSET=formula.offset != 0,
+        ROUNDS_FIRST=formula.rounds_first,
+        VECTOR=vector,
+        **constants,
+    )

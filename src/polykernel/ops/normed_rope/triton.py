@@ -61,7 +61,6 @@ def forward(plan: Plan, work: NormedRope) -> None:
         K_HEADS=rope.k.heads,
         SIZE=size,
         ROTARY=rope.rotary,
-        ROWS=tile.rows,
         PAIRS=tile.cols // 2,
         INTERLEAVED=work.turn.interleaved,
         OFFSET=work.formula.offset != 0,

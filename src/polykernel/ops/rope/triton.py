@@ -39,7 +39,6 @@ def rotate(plan: Plan, work: Rope) -> None:
         Q_SIZE=work.q.head_size,
         K_HEADS=work.k.heads,
         K_SIZE=work.k.head_size,
-        ROWS=tile.rows,
         ROTARY=work.rotary,
         PAIRS=tile.cols // 2,
         INTERLEAVED=work.turn.interleaved,
