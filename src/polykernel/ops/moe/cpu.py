@@ -97,8 +97,8 @@ def weigh(
     order: Order,
     weighs_rows: bool,
     weighs_gradient: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The sorted `rows` times their gates, and the gates' gradient: `<rows, d_rows> + extra`.
+) -> list[Tensor | None]:
+    """The gates' gradient, `<rows, d_rows> + extra`, and if it `weighs_rows` those times their gates.
 
     If it `weighs_gradient`, `d_rows` is then multiplied by the gates in place.
     """
@@ -110,7 +110,7 @@ def weigh(
         d_gates = sums[order.scatter].where(routed, 0.0).view(gates.shape).to(gates.dtype)
         if weighs_gradient:
             d_rows *= factors
-    return (rows * factors).to(rows.dtype) if weighs_rows else None, d_gates
+    return [d_gates, (rows * factors).to(rows.dtype)] if weighs_rows else [d_gates]
 
 
 def _gemm(rows: Tensor, matrix: Tensor, out: Tensor) -> Tensor:

@@ -97,10 +97,11 @@ def _gradients(of: Operands, grad: Tensor, wanted: Wanted) -> list[Tensor]:
     x, (weight, scales, bias), gates, order, source = of.x, of.weights, of.gates, of.order, of.source
     needs_x, needs_weight, needs_bias, needs_gates = wanted
     backend, grad = kernels_for(__package__, x.device), reference.spread(grad, order, of.destination)
-    d_x = d_weight = d_bias = d_gates = rows = extra = None
+    d_x = d_weight = d_bias = d_gates = extra = None
+    rows: list[Tensor] = []
     if gates is not None and grad.dtype == torch.float16:
         results = backend.multiply(x, source, of.weights, order) if needs_gates else None
-        grad, d_gates = backend.weigh(grad, results, None, gates, order, True, False)
+        d_gates, grad = backend.weigh(grad, results, None, gates, order, True, False)
         gates, needs_gates, results = None, False, None
     if needs_bias and bias is not None:
         column = grad.new_ones(len(grad)) if gates is None else gates.flatten()[order.gather].to(grad.dtype)
@@ -111,13 +112,13 @@ def _gradients(of: Operands, grad: Tensor, wanted: Wanted) -> list[Tensor]:
         if needs_gates and bias is not None:
             extra = backend.multiply(grad, SORTED, Weights(bias[:, None].to(x.dtype), None, None), order)
         weighs = needs_weight, source == SORTED
-        rows, d_gates = backend.weigh(reference.spread(x, order, source), d_x, extra, gates, order, *weighs)
+        d_gates, *rows = backend.weigh(reference.spread(x, order, source), d_x, extra, gates, order, *weighs)
     if needs_x and source != SORTED:
         d_x = backend.combine(d_x, gates, order, source)
     if needs_weight:
-        rows = reference.spread(x, order, source) if rows is None else rows
+        inputs = rows[0] if rows else reference.spread(x, order, source)
         sums = partial(backend.outer_sums, order=order, dtype=weight.dtype)
-        d_weight = sums(rows, grad).mT if _is_transposed(weight) else sums(grad, rows)
+        d_weight = sums(inputs, grad).mT if _is_transposed(weight) else sums(grad, inputs)
     gradients = zip((d_x, d_weight, d_bias, d_gates), wanted, strict=True)
     return [gradient for gradient, need in gradients if need and gradient is not None]
 

@@ -1,6 +1,7 @@
 """Plans for the grouped GEMMs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -15,20 +16,14 @@ from . import triton_gemm_kernels as kernels
 from .layout import SORTED
 
 MOST_SCANNED = 256
+WeightBuffers = tuple[Buffer, Buffer | None, Buffer | None]
 
 
 @planned
 def multiply(
-    plan: Plan,
-    x: Buffer,
-    weight: Buffer,
-    scales: Buffer | None,
-    bias: Buffer | None,
-    offsets: Buffer,
-    gather: Buffer,
-    source: int,
-    transposed: bool,
+    plan: Plan, x: Buffer, source: int, weights: WeightBuffers, order: Sequence[Buffer], transposed: bool
 ) -> Buffer:
+    (weight, scales, bias), (offsets, gather, _) = weights, order
     chip, slots, (experts, width, terms) = describe(plan.device), gather.shape[0], weight.shape
     if scales is not None or weight.strides[1] != 1:
         weight = plan.unit_stride(weight)
@@ -68,11 +63,8 @@ def multiply(
         TERM_STRIDE=strides[1],
         PACKS_COLS=transposed and scales is not None,
         IN_BF16=scales is not None and in_bf16,
-        ROWS=gemm.rows,
-        COLS=gemm.cols,
         DEPTH=gemm.depth,
         SCANNED=min(ceil_power_of_two(experts + 1), MOST_SCANNED),
-        LOOPS=chip.caps_grid,
     )
     return out
 
@@ -93,9 +85,6 @@ def outer_sums(plan: Plan, left: Buffer, right: Buffer, offsets: Buffer) -> Buff
         scalars=[tiles],
         HEIGHT=height,
         WIDTH=width,
-        ROWS=gemm.rows,
-        COLS=gemm.cols,
         DEPTH=gemm.depth,
-        LOOPS=chip.caps_grid,
     )
     return out
