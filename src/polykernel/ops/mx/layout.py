@@ -7,6 +7,8 @@ from math import prod
 from ...runtime.plan import Buffer, Plan, Rows
 from .formats import BLOCK, Format
 
+Rounding = tuple[bool, bool] | None  # Whether scales round up and ties away from zero. None dequantises.
+
 
 @dataclass(frozen=True)
 class Conversion:

@@ -11,7 +11,7 @@ from .formats import BLOCK, FORMATS, NAN_SCALE, SCALES, Format
 
 
 def mx_quantize(
-    x: Tensor, *, format: str, axis: int = -1, scale_rounding: str = "up", ties: str = "even"
+    x: Tensor, format: str, axis: int = -1, scale_rounding: str = "up", ties: str = "even"
 ) -> tuple[Tensor, Tensor]:
     element, length = FORMATS[format], x.shape[axis]
     rows = x.detach().movedim(axis, -1).to(torch.promote_types(x.dtype, torch.float32))
@@ -30,9 +30,7 @@ def mx_quantize(
     return values, _restored(scales[..., 0], axis, torch.uint8)
 
 
-def mx_dequantize(
-    values: Tensor, scales: Tensor, *, format: str, dtype: torch.dtype, axis: int = -1
-) -> Tensor:
+def mx_dequantize(values: Tensor, scales: Tensor, format: str, dtype: torch.dtype, axis: int = -1) -> Tensor:
     element, wide = FORMATS[format], torch.promote_types(dtype, torch.float32)
     codes = _viewed(values, torch.uint8).movedim(axis, -1).int()
     if element.per_byte == 2:

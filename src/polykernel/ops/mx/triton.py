@@ -9,7 +9,7 @@ from ...hardware import Chip, Tile, describe, plan_grid, plan_rows, plan_stream
 from ...runtime.plan import VECTOR_BYTES, Plan
 from ...runtime.triton_launch import launch
 from .formats import BLOCK
-from .layout import Conversion
+from .layout import Conversion, Rounding
 from .triton_kernels import mx_dequantize, mx_quantize
 
 LIVE_COPIES = 16
@@ -17,14 +17,13 @@ THREAD_ELEMENTS = 32
 WIDEST_BAND = 256
 
 
-def quantize(plan: Plan, work: Conversion, *, scale_up: bool, ties_away: bool) -> None:
-    largest = int.from_bytes(struct.pack("<f", work.element.largest), "little")
-    _record(plan, mx_quantize, work, LARGEST=largest, UP=scale_up, AWAY=ties_away)
-
-
-def dequantize(plan: Plan, work: Conversion) -> None:
-    # Each thread loads just the bytes for its own 128-bit stores, so that no number changes threads.
-    _record(plan, mx_dequantize, work, reads_rows=False)
+def run(plan: Plan, work: Conversion, rounding: Rounding) -> None:
+    if rounding:
+        largest, (up, away) = int.from_bytes(struct.pack("<f", work.element.largest), "little"), rounding
+        _record(plan, mx_quantize, work, LARGEST=largest, UP=up, AWAY=away)
+    else:
+        # Each thread loads just the bytes for its own 128-bit stores, so that no number changes threads.
+        _record(plan, mx_dequantize, work, reads_rows=False)
 
 
 def _record(plan: Plan, kernel: Any, work: Conversion, **options: Any) -> None:
@@ -49,10 +48,7 @@ def _record(plan: Plan, kernel: Any, work: Conversion, **options: Any) -> None:
         MANTISSA=element.mantissa_bits,
         BIAS=element.bias,
         DOWN=work.down,
-        ROWS=tile.rows,
-        COLS=tile.cols,
         VECTOR=vector,
-        LOOPS=chip.caps_grid,
     )
 
 
