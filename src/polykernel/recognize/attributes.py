@@ -54,26 +54,24 @@ class Reads:
         return {"facts": facts, "has_callable_facts": any(callable(value) for _, value in settings)}
 
 
-def stand_in(
-    module: nn.Module,
-    reads: Reads,
-    tensor_for: Callable[[str], Tensor],
-    overrides: Mapping[Path, Any],
-    cls: Route = CLASS,
-) -> Any:
-    """A read-only `self` for the module's code, with tensors from `tensor_for` and reads noted in `reads`."""
-    return _View(_Reader(module, reads, tensor_for, overrides, (cls, type(module))), module, ())
-
-
 @dataclass
-class _Reader:
-    """It keeps none of its views, so that no cycle holds the module."""
+class Reader:
+    """Answers what a module's code asks of `self`. It keeps no view, so that no cycle holds the module."""
 
     module: nn.Module
     reads: Reads
-    tensor_for: Callable[[str], Tensor]
+    tensors: Mapping[str, Tensor]  # In place of the module's own.
     overrides: Mapping[Path, Any]
-    cls: Place
+    refusal: str = "it uses {}"  # For any other tensor.
+    route: Route = CLASS
+
+    def stand_in(self) -> Any:
+        """A read-only `self` for the module's code, with its reads noted in `reads`."""
+        return _View(self, self.module, ())
+
+    @property
+    def cls(self) -> Place:
+        return self.route, type(self.module)
 
     def fetch(self, owner: object, path: Path) -> Any:
         name = path[-1]
@@ -90,7 +88,7 @@ class _Reader:
                 self.reads.methods[name] = not isinstance(member, property)
                 code = self.reads.code
                 code.require_pure(code.step(self.cls, ("member", name)), self.cls)
-                return member.__get__(_View(self, owner, ()))
+                return member.__get__(self.stand_in())
         try:
             value = getattr(owner, name)
         except AttributeError:
@@ -104,7 +102,9 @@ class _Reader:
             self.reads.tensors[path[0]] = None
             # A property that the class gains would hide it.
             self.reads.code.step(self.cls, ("tensor member", path[0]))
-            return self.tensor_for(path[0])
+            if path[0] not in self.tensors:
+                raise Refusal(self.refusal.format(label))
+            return self.tensors[path[0]]
         if isinstance(value, nn.Module):
             raise Refusal(f"it uses the submodule {label}")
         if is_constant(value):
@@ -124,11 +124,11 @@ class _Reader:
             code.require_pure(place)
             return value
         code.require_pure(code.step(place, ("attribute", "__func__")), self.cls)
-        return MethodType(value.__func__, _View(self, self.module, ()))
+        return MethodType(value.__func__, self.stand_in())
 
 
 class _View:
-    def __init__(self, reader: _Reader, owner: object, path: Path) -> None:
+    def __init__(self, reader: Reader, owner: object, path: Path) -> None:
         object.__setattr__(self, "source", (reader, owner, path))
 
     def __getattribute__(self, name: str) -> Any:

@@ -15,6 +15,7 @@ from .formulas import Refusal, Unrecognized
 Result = TypeVar("Result")
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+FP32 = (torch.float32, torch.float32)
 # Equal dtypes first, since calls look these up in order.
 DTYPE_PAIRS = tuple(sorted(product(DTYPES, DTYPES), key=lambda pair: pair[0] != pair[1]))
 

@@ -20,7 +20,7 @@ from .._compat.introspection import closure_of
 from .._compat.modules import own_parameters
 from ..ops.moe import reference
 from . import numbers
-from .attributes import Reads, stand_in
+from .attributes import Reader, Reads
 from .bytecode import code_objects
 from .conditions import DTYPES, errors_as_refusals
 from .formulas import Experts, Path, Refusal
@@ -188,13 +188,10 @@ class _Samples:
         *tensors: Tensor,
         overrides: Mapping[Path, Any] | None = None,
     ) -> Any:
-        def tensor_for(name: str) -> Tensor:
-            if name not in self._formula.tensors:
-                raise Refusal(f"it uses self.{name}")
-            return tensors[self._formula.tensors.index(name)]
-
+        named = dict(zip(self._formula.tensors, tensors, strict=True))
         overrides = {**self._overrides, **(overrides or {}), ("training",): training}
-        return forward(stand_in(self._module, self._reads, tensor_for, overrides), x, self._experts, gates)
+        reader = Reader(self._module, self._reads, named, overrides)
+        return forward(reader.stand_in(), x, self._experts, gates)
 
     def _expected(self, x: Tensor, gates: Tensor, up: Tensor, down: Tensor, *biases: Tensor) -> Tensor:
         up, down = (up.mT, down.mT) if self._formula.transposed else (up, down)

@@ -14,7 +14,7 @@ from ..ops.activation import reference
 from ..ops.clamped.reference import clamped_swiglu
 from . import numbers
 from .algebra import symbol
-from .attributes import Reads, stand_in
+from .attributes import Reader, Reads
 from .conditions import DTYPES
 from .formulas import Gate, Path, Refusal
 from .meanings import OPERATIONS, RESHAPES, ROW_OPERATIONS, expression_of, gelu, silu
@@ -47,7 +47,7 @@ def match_gate(module: nn.Module, method: FunctionType, activations: Mapping[str
 
     def run(x: Tensor, training: bool) -> Any:
         children: dict[Path, Any] = {(name,): _ACTIVATIONS[operator] for name, operator in known.items()}
-        return method(stand_in(module, reads, _refuse_tensor, children | {_TRAINING: training}), x)
+        return method(Reader(module, reads, {}, children | {_TRAINING: training}).stand_in(), x)
 
     found = {_identify(run, *case) for case in product(_SHAPES, DTYPES, (False, True))}
     if len(found) > 1:
@@ -99,10 +99,6 @@ def _factors(calls: list[Node]) -> Iterator[float]:
 
 def _clamped(name: str, low: float | None, high: float | None) -> str:
     return f"{name} from {None if low is None else float(low)} to {None if high is None else float(high)}"
-
-
-def _refuse_tensor(name: str) -> Tensor:
-    raise Refusal(f"it uses self.{name}")
 
 
 class _PartsTracer(Tracer):

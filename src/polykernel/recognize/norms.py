@@ -5,17 +5,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import permutations, product
 
-import torch
 from torch import Tensor
 
 from ..ops.norm import reference
 from .algebra import Expression, lift, symbol
-from .conditions import DTYPE_PAIRS, SampleError
+from .conditions import DTYPE_PAIRS, FP32, SampleError
 from .formulas import ComposedNorm, Norm, Path, Refusal
 from .meanings import DEFAULT_RMS_EPS, normalized, silu
 from .probe import GATE, INPUT, Dtypes, Probe, Trace
-
-_FP32 = (torch.float32, torch.float32)
 
 
 def match_norm(probe: Probe, trace: Trace) -> Norm | None:
@@ -31,7 +28,7 @@ def match_norm(probe: Probe, trace: Trace) -> Norm | None:
         if (has_parameters or dtypes[0] == dtypes[1])
         and (casting := _confirm(probe, trace, norm, eps, dtypes))
     }
-    if _FP32 not in castings:
+    if FP32 not in castings:
         raise Refusal(f"its values or gradients differ from {norm.kind}'s")
     return replace(
         norm,
@@ -122,7 +119,7 @@ def _confirm(probe: Probe, trace: Trace, norm: Norm, eps: float, dtypes: Dtypes)
         distances = probe.distances(dtypes, [partial(expected, casting) for casting in castings])
     except Refusal as refusal:
         # Many layers do something else for mixed dtypes, and some cannot run in half precision on a CPU.
-        if dtypes == _FP32 or (dtypes[0] == dtypes[1] and not isinstance(refusal, SampleError)):
+        if dtypes == FP32 or (dtypes[0] == dtypes[1] and not isinstance(refusal, SampleError)):
             raise
         return None
     return castings[distances.index(min(distances))] if min(distances) <= 1 else None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._compat.modules import own_parameters
 from . import numbers
-from .attributes import Reads, stand_in
+from .attributes import Reader, Reads
 from .conditions import QuietNorms, errors_as_refusals
 from .formulas import ANY_RANK, Path, Refusal
 from .meanings import OPERATIONS, RESHAPES, ROW_OPERATIONS, expression_of
@@ -138,13 +138,9 @@ class Probe:
         return tensor.is_floating_point() and tensor.shape == (self.width,)
 
     def _run(self, x: Tensor, tensors: Mapping[str, Tensor], overrides: Mapping[Path, Any]) -> Any:
-        def tensor_for(name: str) -> Tensor:
-            if name not in tensors:
-                raise Refusal(f"self.{name} is not a floating-point vector as wide as the input")
-            return tensors[name]
-
-        receiver = stand_in(self.module, self.reads, tensor_for, {_TRAINING: False, **overrides})
-        return self._forward(receiver, x, *([tensors[GATE]] if GATE in tensors else []))
+        refusal = "{} is not a floating-point vector as wide as the input"
+        reader = Reader(self.module, self.reads, tensors, {_TRAINING: False, **overrides}, refusal)
+        return self._forward(reader.stand_in(), x, *([tensors[GATE]] if GATE in tensors else []))
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -22,11 +22,10 @@ from .norms import match_norm
 from .probe import Probe, own_tensors
 from .registries import checked_forward
 from .rope import match_rope
-from .routes import CLASS, FUNCTION, is_constant
+from .routes import CLASS, FUNCTION, TORCH_LAYERS, is_constant
 
 Result = TypeVar("Result")
 
-_TORCH_CANDIDATES = ("torch.nn.modules.activation", "torch.nn.modules.normalization")
 _BOOKKEEPING = {*vars(nn.Module()), "forward", "_polykernel", "__reduce_ex__"}
 _BOOKKEEPING |= {ACCELERATE_FORWARD, ACCELERATE_HOOK, REPLICATE}
 
@@ -39,7 +38,7 @@ def candidate_kind(module: nn.Module) -> str | None:
     cls = type(module)
     if holds_experts(module):
         return "experts"
-    if cls.__module__.startswith("torch.") and cls.__module__ not in _TORCH_CANDIDATES:
+    if cls.__module__.startswith("torch.") and cls.__module__ not in TORCH_LAYERS:
         return None
     name, tensors = cls.__name__.lower(), own_tensors(module).values()
     if name.endswith("norm") or "rmsnorm" in name:

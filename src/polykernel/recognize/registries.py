@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from .attributes import Reads, stand_in
+from .attributes import Reader, Reads
 from .formulas import Refusal
 from .purity import Dependencies, Place
 
@@ -31,6 +31,7 @@ def checked_forward(cls: Place, code: Dependencies) -> Any:
 class _Registry:
     def __init__(self, name: str, table: Place, code: Dependencies) -> None:
         self._name, self._table, self._code = name, table, code
+        self._refusal = f"it uses {name}, whose effects cannot be traced"
 
     def __getitem__(self, key: Any) -> Callable[..., Any]:
         table, code = self._table[1], self._code
@@ -52,7 +53,8 @@ class _Registry:
 
     def _run(self, entry: nn.Module, cls: Place, *args: Any, **kwargs: Any) -> Any:
         reads = Reads(code=self._code)
-        result = type(entry).forward(stand_in(entry, reads, self._refuse, {}, cls[0]), *args, **kwargs)
+        reader = Reader(entry, reads, {}, {}, self._refusal, cls[0])
+        result = type(entry).forward(reader.stand_in(), *args, **kwargs)
         for (name, *_), value in reads.settings.items():
             if callable(value):
                 self._refuse()
@@ -61,6 +63,6 @@ class _Registry:
         return result
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise Refusal(f"it uses {self._name}, whose effects cannot be traced")
+        raise Refusal(self._refusal)
 
     __getattr__ = __contains__ = __iter__ = __bool__ = __eq__ = __setitem__ = __delitem__ = _refuse

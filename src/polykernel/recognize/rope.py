@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..ops.rope import reference
 from . import numbers
-from .conditions import DTYPE_PAIRS, SampleError, errors_as_refusals
+from .conditions import DTYPE_PAIRS, FP32, SampleError, errors_as_refusals
 from .formulas import Refusal, Rope
 from .probe import Dtypes
 from .rotation import rotate, standard_table
@@ -27,7 +27,6 @@ _MOVES = {"getitem", "cat", "concat", "stack", "chunk", "split", "unbind", "unsq
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "repeat_interleave"}
 _OPERATIONS = _ARITHMETIC | _MOVES | _RESHAPES
 
-_FP32 = (torch.float32, torch.float32)
 # The dimensions of q, unsqueeze_dim, and the dimensions of the tables: the operator's own, and others.
 _LAYOUTS, _OTHER_LAYOUTS = ((4, 1, 3), (4, 2, 3), (3, 1, 2)), ((4, 1, 2), (4, 2, 2), (4, 1, 4), (4, 2, 4))
 # The batch, the tables' batch, the length, the rotated elements, and the heads of q and of k.
@@ -45,7 +44,7 @@ def match_rope(function: Callable[..., Any], rotated: int) -> Rope:
     """`function` takes `rotated` tensors and then the two tables."""
     for candidates in (_LAYOUTS, _OTHER_LAYOUTS):
         rope = next(_guesses(function, rotated, candidates), None)
-        if rope and (layouts := [layout for layout in candidates if _agrees(function, rope, layout, _FP32)]):
+        if rope and (layouts := [layout for layout in candidates if _agrees(function, rope, layout, FP32)]):
             return _confirmed(function, rope, layouts)
     raise Refusal("it is not one of the known rotary layouts")
 
@@ -56,7 +55,7 @@ def _confirmed(function: Callable[..., Any], rope: Rope, layouts: Sequence[Layou
     narrow = (torch.bfloat16, torch.float32)
     if not agrees(rope, layouts[0], narrow):
         rope = replace(rope, keeps_dtype=agrees(replace(rope, keeps_dtype=True), layouts[0], narrow))
-    dtypes = tuple(p for p in DTYPE_PAIRS if p == _FP32 or all(agrees(rope, layout, p) for layout in layouts))
+    dtypes = tuple(p for p in DTYPE_PAIRS if p == FP32 or all(agrees(rope, layout, p) for layout in layouts))
     if layouts[0] in _LAYOUTS:
         rope = replace(rope, layouts=tuple(layout[:2] for layout in layouts))
     else:
@@ -72,7 +71,7 @@ def _guesses(function: Callable[..., Any], rotated: int, layouts: Sequence[Layou
     """The layouts that give the function's values on one sample, the plainest first."""
     for layout, tables in product(layouts, ("elements", "first half", "pairs")):
         rope = Rope(rotated=rotated, tables=tables)
-        inputs = _sample(rope, layout, _FP32, _SIZES[0])
+        inputs = _sample(rope, layout, FP32, _SIZES[0])
         with suppress(SampleError), errors_as_refusals():
             actual = _as_list(_traced(function, inputs))
             for sin_first, backwards, (interleaved, separates) in product(_BOTH, _BOTH, _PAIRINGS):
@@ -93,7 +92,7 @@ def _agrees(
     function: Callable[..., Any], rope: Rope, layout: Layout, dtypes: Dtypes, passed: int = 0
 ) -> bool:
     # The function cannot branch on a size, so broadcasting need not be tried in every dtype.
-    for sizes in _SIZES if dtypes == _FP32 else _SIZES[:1]:
+    for sizes in _SIZES if dtypes == FP32 else _SIZES[:1]:
         inputs = _sample(rope, layout, dtypes, sizes, passed)
         try:
             with errors_as_refusals():
@@ -114,7 +113,7 @@ def _expected(rope: Rope, layout: Layout, inputs: Sequence[Tensor]) -> numbers.O
 
 def _concatenates(function: Callable[..., Any], rope: Rope, layout: Layout) -> bool:
     """Whether transposed heads come out contiguous, which a later `view` may rely on."""
-    inputs = _sample(rope, layout, _FP32, _SIZES[0])
+    inputs = _sample(rope, layout, FP32, _SIZES[0])
     heads = [x.transpose(-2, -3).contiguous().transpose(-2, -3) for x in inputs[:-2]]
     return any(result.is_contiguous() for result in _as_list(function(*heads, *inputs[-2:])))
 

@@ -26,7 +26,7 @@ TENSOR: Route = (("tensor", None),)
 BINDINGS: Route = (("bindings", None),)  # What torch.nn.functional hands its work to.
 
 _READ_ONLY = {"__func__", "fget", "func", "args", "keywords"}
-_LAYERS = ("torch.nn.modules.activation", "torch.nn.modules.normalization")
+TORCH_LAYERS = ("torch.nn.modules.activation", "torch.nn.modules.normalization")
 _PRIMITIVES = ("torch", "torch.nn", torch.Tensor.backward.__module__)
 _GUARD = """
 def make(verdict{parameters}):
@@ -60,7 +60,7 @@ def is_primitive(function: FunctionType) -> bool:
     """Whether it is one of torch's functions, which the tracer sees as a whole."""
     # Not `__module__`, which a wrapper copies from the function that it wraps.
     name = function.__globals__.get("__name__", "")
-    return name not in _LAYERS and ".".join(name.split(".")[:2]) in _PRIMITIVES
+    return name not in TORCH_LAYERS and ".".join(name.split(".")[:2]) in _PRIMITIVES
 
 
 def follow(owner: Any, step: Step, lookups: dict[tuple[int, Any], Lookup]) -> Any:
