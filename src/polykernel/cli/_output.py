@@ -1,13 +1,13 @@
 """Printing: results on stdout as tables or JSON, everything else on stderr."""
 
 import argparse
-import dataclasses
 import io
 import json
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import fields
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
@@ -55,7 +55,7 @@ def reading() -> Iterator[None]:
 
 
 def emit(found: Found, options: argparse.Namespace, show: Callable[[Console, Found], None]) -> None:
-    text = json.dumps(_plain(found), indent=2)
+    text = _as_json(found)
     if options.json:
         print(text)
     else:
@@ -106,12 +106,7 @@ def mebibytes(count: int | None) -> str:
     return figure(None if count is None else count / 2**20)
 
 
-def _plain(value: Any) -> Any:
-    """JSON's own types. It has no NaN or infinity, so those become null."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _as_json(found: Any) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    lax = json.dumps(found, default=lambda value: {f.name: getattr(value, f.name) for f in fields(value)})
+    return json.dumps(json.loads(lax, parse_constant=lambda _: None), indent=2)

@@ -17,6 +17,9 @@ FP32_PRECISION = 2e-5  # Of the largest value. Sums over millions of rows differ
 Needs = Collection[Place] | None
 """The arguments that require a gradient. None is for all the positional ones."""
 
+# Decorates a reference, so that it has plain PyTorch also for an operator that it is handed as an argument.
+without_kernels = use_backend("reference")
+
 
 def check_accuracy(
     entry: Entry, sample: Sample, needs: Sequence[Place], make: Maker | None = None
@@ -71,16 +74,6 @@ def upstream_for(outputs: Sequence[Tensor], make: Maker | None = None) -> list[T
         return [torch.empty_like(y).copy_(make(*y.shape)) if y.requires_grad else y for y in outputs]
     generator = torch.Generator().manual_seed(1)
     return [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
-
-
-def without_kernels(reference: Callable[..., Any]) -> Callable[..., Any]:
-    """`reference`, with plain PyTorch also for an operator that it is handed as an argument."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with use_backend("reference"):
-            return reference(*args, **kwargs)
-
-    return call
 
 
 def error_and_limit(

@@ -34,17 +34,6 @@ class RecordedLaunch:
     launch: "Launch"
 
 
-class _MetaMaker(Maker):
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.device, self.dtype = META, dtype
-
-    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=META)
-
-    def integers(self, below: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        return self(*shape, dtype=dtype)
-
-
 def find_target(name: str, on_chip_bytes: int | None = None) -> Chip:
     try:
         return target(name, on_chip_bytes=on_chip_bytes)
@@ -77,7 +66,7 @@ def dry_run(chip: Chip, operators: Sequence[str], dtypes: Sequence[str]) -> list
     found: dict[object, RecordedLaunch] = {}
     with planned_for(chip, META.type):
         for name, dtype in product(chosen_operators(operators), dtypes):
-            for shape, call in _calls(name, _MetaMaker(DTYPES[dtype])):
+            for shape, call in _calls(name, DTYPES[dtype]):
                 recorded_launches.clear()
                 try:
                     call()
@@ -89,8 +78,9 @@ def dry_run(chip: Chip, operators: Sequence[str], dtypes: Sequence[str]) -> list
     return list(found.values())
 
 
-def _calls(name: str, make: Maker) -> Iterator[tuple[str, Callable[[], object]]]:
-    entry = CATALOGUE[name]
+def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], object]]]:
+    entry, make = CATALOGUE[name], Maker(torch.device("cpu"), dtype)
+    make.device = META  # It has no generator of its own.
     for workload in (*entry.workloads["models"], *entry.workloads["gpu"]):
         sample = workload.build(make)
         needs = entry.variables(sample, workload.constants)

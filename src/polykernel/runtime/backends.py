@@ -17,6 +17,8 @@ from .spirv.source import SyclSource
 BACKENDS = ("triton", "cpu", "sycl", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 GROUPED_GEMMS = ("moe", "grouped_matmul", "expert_product")
+# They have no kernels of ours, and get the backend "torch" whichever of ours is forced.
+ON_TORCHS_KERNELS = ("varlen_attention", "varlen_attention_backward")
 
 # Not thread-local: autograd recomputes checkpointed layers on its own threads, and must choose alike.
 forced: str | None = None
@@ -43,6 +45,8 @@ def choose_backend(device: torch.device, dtypes: Iterable[torch.dtype], operator
     obstacles = [f"there are no kernels for {dtype}" for dtype in dtypes if dtype not in KERNEL_DTYPES]
     if forced == "sycl" and operator not in sycl_sources:
         obstacles.append("only the activations have SYCL kernels")
+    if operator in ON_TORCHS_KERNELS and not obstacles:
+        return _torchs_kernels(device)
     backend, unbuilt = forced or default_backend(device), None
     if device.type == "xpu" and operator in sycl_sources and not (forced or obstacles):
         unbuilt = sycl_sources[operator].missing(device)
@@ -57,11 +61,13 @@ def choose_backend(device: torch.device, dtypes: Iterable[torch.dtype], operator
     return Choice("reference", f"{obstacle}. And {unbuilt}" if unbuilt else obstacle)
 
 
-def backward_backend(device: torch.device, dtypes: Iterable[torch.dtype]) -> str:
+def backward_backend(device: torch.device, dtypes: Iterable[torch.dtype], operator: str = "") -> str:
     """It never raises, as forward has run. The SYCL kernels have no backward."""
-    backend = kernel_backend(device)
-    has_kernels = all(dtype in KERNEL_DTYPES for dtype in dtypes) and not why_unavailable(backend, device)
-    return backend if has_kernels else "reference"
+    if not all(dtype in KERNEL_DTYPES for dtype in dtypes):
+        return "reference"
+    if operator in ON_TORCHS_KERNELS:
+        return _torchs_kernels(device).backend
+    return "reference" if why_unavailable(backend := kernel_backend(device), device) else backend
 
 
 def kernel_backend(device: torch.device) -> str:
@@ -70,12 +76,8 @@ def kernel_backend(device: torch.device) -> str:
 
 
 def default_backend(device: torch.device) -> str:
-    return "triton" if is_triton_device(device) else "cpu"
-
-
-def is_triton_device(device: torch.device) -> bool:
     vendor = vendor_of(device)
-    return device.type != "cpu" and vendor is not None and vendor.describe is not None
+    return "triton" if device.type != "cpu" and vendor is not None and vendor.describe is not None else "cpu"
 
 
 def own_operators(device: torch.device) -> Mapping[str, Callable[..., Any]]:
@@ -92,7 +94,7 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
         if device.type != "xpu":
             return f"the SYCL kernels are for Intel GPUs, and cannot read {device.type} tensors"
         return next(filter(None, (source.missing(device) for source in sycl_sources.values())), None)
-    if device.type != "cpu" and not is_triton_device(device):
+    if device.type != "cpu" and default_backend(device) != "triton":
         return f"there are no kernels for {device.type} tensors"
     if backend == "cpu":
         return cpu.missing() if device.type == "cpu" else f"the C++ kernels cannot read {device.type} tensors"
@@ -129,6 +131,10 @@ def use_backend(name: str) -> Iterator[None]:
 def interpreting() -> bool:
     """Whether Triton runs kernels in its interpreter, which also accepts CPU tensors."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _torchs_kernels(device: torch.device) -> Choice:
+    return Choice("reference", "meta tensors have no values") if device.type == "meta" else Choice("torch")
 
 
 def _why_no_tensor_cores(device: torch.device) -> str | None:

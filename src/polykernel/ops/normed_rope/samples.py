@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._samples import Entry, Maker, Sample, Workload
+from .._samples import Entry, Maker, Sample, Workload, tensors
 from ..rope.samples import ENTRIES as ROTATIONS
 from ..rope.samples import attention
 from . import reference, rms_norm_rope
@@ -48,10 +48,7 @@ def _workload(rope: Workload) -> Workload:
     return replace(rope, build=build, backward_elements=3 * rope.forward_elements // 2)
 
 
-def _many_tiles(make: Maker) -> Sample:
-    return Sample("", (*make(2, 1, 2, 3, 16), *make(2, 16), *make(2, 1, 3, 16)))
-
-
 _WORKLOADS = {size: [_workload(rope) for rope in ropes] for size, ropes in _ROPE.workloads.items()}
+_MANY_TILES = tensors(*[(1, 2, 3, 16)] * 2, *[(16,)] * 2, *[(1, 3, 16)] * 2)
 
-ENTRIES = (Entry(rms_norm_rope, reference.rms_norm_rope, _samples, _WORKLOADS, many_tiles=_many_tiles),)
+ENTRIES = (Entry(rms_norm_rope, reference.rms_norm_rope, _samples, _WORKLOADS, many_tiles=_MANY_TILES),)
