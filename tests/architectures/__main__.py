@@ -6,7 +6,7 @@ import torch
 import transformers
 from architectures import summary
 from architectures.cases import CASES
-from architectures.sweep import examine
+from architectures.sweep import EVERY_BATCH, examine
 
 
 def main():
@@ -23,16 +23,18 @@ def main():
     print("Errors are shares of the tolerance, so that anything above 1 is a disagreement.")
     results = {}
     for name in arguments.types or CASES:
-        result = results[name] = examine(CASES[name], arguments.device, bf16=True)
+        result = results[name] = examine(CASES[name], arguments.device, bf16=True, batches=EVERY_BATCH)
         errors = ", ".join(f"{precision} {error:.2f}" for precision, (error, _) in result.errors.items())
         print(f"{name}: {result.failure or errors}", flush=True)
+        if arguments.types and result.why_padding_stays:
+            print(f"    padding: {result.why_padding_stays}")
         for (kind, path), reason in result.missed.items() if arguments.types else ():
             print(f"    {kind} {path}: {reason}")
     if arguments.types:
         return any(result.failure or result.disagreements() for result in results.values())
     for title, count, total, _ in summary.figures(results):
         print(f"{title}: {count} of {total}")
-    for precision in ("fp32", "autocast", "bf16"):
+    for precision in dict.fromkeys(name for result in results.values() for name in result.errors):
         print(
             f"Models judged in {precision}: {sum(precision in result.errors for result in results.values())}"
         )

@@ -13,6 +13,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARKER = "<!-- The rest of this page is generated. -->\n"
 
 FEWEST_WITH_KERNEL, FEWEST_WITH_FUSED_LOSS, LEAST_SHARE = 135, 100, 0.9
+FEWEST_WITHOUT_PADDING = 120
 # A newer transformers brings types that need an entry in OVERRIDES, but never this many.
 MOST_FAILURES = 0.1
 
@@ -31,6 +32,7 @@ def figures(results):
     yield "Causal LM types that run", len(ran), types, (1 - MOST_FAILURES) * types
     yield "Types that get a kernel", sum(bool(r.operators) for r in ran), len(ran), FEWEST_WITH_KERNEL
     yield "Types whose loss is fused", sum(r.fused_loss for r in ran), len(ran), FEWEST_WITH_FUSED_LOSS
+    yield "Types that drop their padding", sum(r.drops_padding for r in ran), len(ran), FEWEST_WITHOUT_PADDING
     for kind in KINDS:
         replaced, total = (sum(result.layers[kind][index] for result in ran) for index in (0, 1))
         yield f"{_TITLES[kind]} replaced", replaced, total, max(1, LEAST_SHARE * total)
@@ -59,6 +61,7 @@ def page_is_for_this_version():
 def page(results):
     """docs/models.md as it should be."""
     replaced, missed, not_run = defaultdict(list), defaultdict(list), defaultdict(list)
+    padded = defaultdict(list)
     for name, result in sorted(results.items()):
         if result.failure:
             continue
@@ -68,6 +71,8 @@ def page(results):
         for kind, reason in dict.fromkeys((kind, reason) for (kind, _), reason in result.missed.items()):
             share = " ({}/{})".format(*result.layers[kind]) if kind in KINDS else ""
             missed[kind, reason].append(label + share)
+        if result.why_padding_stays:
+            padded[re.sub(r"\S+\.\d+(\.\S+)?", "a layer", result.why_padding_stays)].append(label)
     reasons = {name: reason for name, reason in CANNOT_RUN.items() if name in CAUSAL} | failures(results)
     for name, reason in sorted(reasons.items()):
         not_run[reason].append(f"`{name}`")
@@ -82,6 +87,9 @@ def page(results):
         ],
         "### Layers left alone, with the share that is replaced": [
             f"**{kind}** in {', '.join(names)}: {reason}" for (kind, reason), names in sorted(missed.items())
+        ],
+        "### Types that keep their padding": [
+            f"{', '.join(names)}: {reason}" for reason, names in sorted(padded.items())
         ],
         "### Types that the test cannot run, even without polykernel": [
             f"{', '.join(names)}: {reason}" for reason, names in not_run.items()

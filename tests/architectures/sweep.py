@@ -22,6 +22,10 @@ BF16_TOLERANCE = 2.0
 # Where eager's own error is a larger share of the gradients than this, twice that would let anything pass.
 BF16_NOISE_LIMIT = 0.04
 
+# The kind of batch, and whether gradient checkpointing is on. It is never turned off again.
+EVERY_BATCH = [(kind, checkpoints) for checkpoints in (False, True) for kind in ("right", "left", "packed")]
+EACH_KIND_ONCE = [("right", False), ("packed", False), ("left", True)]
+
 _UNCOVERED = "it is recognised, but is called with a shape or order in memory that is not covered"
 
 
@@ -37,12 +41,15 @@ class Result:
     missed: dict[tuple[str, str], str] = field(default_factory=dict)
     operators: set[str] = field(default_factory=set)
     fused_loss: bool = False
+    # Whether it dropped the pads of a batch, and otherwise the report's reason.
+    drops_padding: bool = False
+    why_padding_stays: str = ""
 
     def disagreements(self):
         return {precision: error for precision, error in self.errors.items() if error[0] > 1}
 
 
-def examine(case, device, *, bf16, change=polykernel.kernelize):
+def examine(case, device, *, bf16, batches=(), change=polykernel.kernelize):
     # Layers that are one torch call get a kernel only for large inputs, which these are not.
     with warnings.catch_warnings(action="ignore"), mock.patch.object(built_in, "SMALL_INPUT", 0):
         try:
@@ -57,9 +64,48 @@ def examine(case, device, *, bf16, change=polykernel.kernelize):
         after = Watch(change(model))
         result = Result(errors={"fp32": _fp32_error(_step(model.train(), inputs, after.running()), expected)})
         _count(result, before, after, polykernel.report(model))
+        if "input_ids" in inputs:
+            _examine_batches(result, model, untouched, inputs, batches)
         if bf16:
             result.errors |= _bf16_errors(model.eval(), untouched.eval(), inputs, device)
     return result
+
+
+def _examine_batches(result, model, untouched, inputs, batches):
+    """A batch that the untouched model cannot take, or that gives it NaN, is left out."""
+    for kind, checkpoints in batches:
+        if checkpoints and not model.supports_gradient_checkpointing:
+            continue
+        batch = _rearranged(inputs, kind)
+        try:
+            for each in (untouched, model) if checkpoints else ():
+                each.gradient_checkpointing_enable({"use_reentrant": False})
+            expected = _step(untouched, batch)
+        except Exception:
+            continue
+        if all(tensor.isfinite().all() for tensor in expected.values()):
+            result.errors[kind + ", checkpointed" * checkpoints] = _fp32_error(_step(model, batch), expected)
+    found = polykernel.report(model)
+    entry = next((e for e in (*found.replaced, *found.skipped) if (e.kind, e.path) == ("padding", "")), None)
+    result.drops_padding = entry is not None and entry.calls > 0 and not entry.fallbacks
+    if not result.drops_padding:
+        result.why_padding_stays = next(iter(entry.fallbacks), entry.reason) if entry else "it takes no mask"
+
+
+def _rearranged(inputs, kind):
+    tokens = inputs["input_ids"]
+    columns = torch.arange(tokens.shape[1], device=tokens.device)
+    if kind == "packed":
+        return inputs | {"position_ids": torch.stack([columns % 19, columns % 23])}
+    # An image takes up to 17 positions. On the left, the first token's label is the last pad's to predict.
+    mask = torch.stack([columns < 19, columns < 24])
+    moved = {name: x.clone() for name, x in inputs.items() if getattr(x, "shape", None) == tokens.shape}
+    moved["labels"].masked_fill_(~mask, -100)
+    moved["attention_mask"] = mask.long()
+    for each in moved.values() if kind == "left" else ():
+        each[0] = each[0].roll(5)
+    # As most loops call it, with the cache that the config asks for.
+    return {name: x for name, x in inputs.items() if name != "use_cache" or kind == "left"} | moved
 
 
 def _perturbed(case):

@@ -11,7 +11,7 @@ pytest.importorskip("transformers")
 
 from architectures import summary
 from architectures.cases import CASES
-from architectures.sweep import examine
+from architectures.sweep import EACH_KIND_ONCE, examine
 
 import polykernel
 from polykernel.recognize import Recognizer
@@ -53,7 +53,10 @@ def copies_examined_once(monkeypatch):
 # One test, so that parallel workers do not each run the sweep for their part of the figures.
 @pytest.mark.slow
 def test_every_architecture(native_device, rare_collections, copies_examined_once):
-    results = {name: examine(case, native_device, bf16=name in IN_BF16) for name, case in CASES.items()}
+    results = {
+        name: examine(case, native_device, bf16=name in IN_BF16, batches=EACH_KIND_ONCE)
+        for name, case in CASES.items()
+    }
     assert summary.faults(results) == []
     assert [name for name in IN_BF16 if not {"autocast", "bf16"} & results[name].errors.keys()] == []
     failures = summary.failures(results)

@@ -46,6 +46,7 @@ def _has_exporting_flag() -> bool:
 # How many are active. Dynamo cannot trace the first, so ask `is_compiling()` before it.
 dispatch_modes: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack", lambda: 1)
 function_modes: Callable[[], int] = private("torch._C:_len_torch_function_stack", lambda: 1)
+TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode", object)
 _mode_at: Any = private("torch._C:_get_function_stack_at", None)
 _DeviceContext = private("torch.utils._device:DeviceContext", None)
 

@@ -53,6 +53,40 @@ else:
         return dict(module.named_parameters(recurse=False, remove_duplicate=False))
 
 
+if probe("torch.nn:Module._buffers", lambda: _EMPTY._buffers):
+
+    def own_buffers(module: Module) -> Mapping[str, Any]:
+        return module._buffers
+
+else:
+
+    def own_buffers(module: Module) -> Mapping[str, Any]:
+        return dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def bare_copy(module: Module) -> Module:
+    """With its class and plain attributes, and no parameters, buffers, submodules or hooks."""
+    bare = object.__new__(type(module))
+    Module.__init__(bare)
+    vars(bare).update(vars(module) | vars(bare), training=module.training)
+    return bare
+
+
+_COMPILED_CALL = (
+    "_compiled_call_impl"
+    if probe("torch.nn:Module._compiled_call_impl", lambda: _EMPTY._compiled_call_impl)
+    else ""
+)
+
+
+def is_compiled(module: Module) -> bool:
+    """By `module.compile()`, or by torch.compile of it or of its forward. If that cannot be told, it is."""
+    attributes = module.__dict__
+    forward = attributes.get("forward") or type(module).forward
+    is_wrapped = hasattr(getattr(forward, "__func__", forward), "_torchdynamo_orig_callable")
+    return is_wrapped or not _COMPILED_CALL or attributes.get(_COMPILED_CALL) is not None
+
+
 if probe("torch.nn:Module._forward_hooks", lambda: (_EMPTY._forward_hooks, _EMPTY._forward_pre_hooks)):
 
     def forward_hooks(module: Module) -> tuple[Mapping[int, Any], Mapping[int, Any]]:
@@ -111,6 +145,12 @@ def submodules(module: Module, names: Sequence[str]) -> list[Any]:
     if is_plain and module.__dict__.keys().isdisjoint(names) and cls.__dict__.keys().isdisjoint(names):
         return [*map(children(module).get, names)]
     return [None]
+
+
+def hooks_of(module: Module) -> list[object]:
+    """Its own, of every kind. If they cannot be listed, there is one."""
+    tables = _tables_in(module.__dict__) if _LISTS_HOOKS else [{0: object()}]
+    return [hook for table in tables for hook in table.values()] if any(tables) else []
 
 
 def hooks_below(module: Module) -> Iterator[object]:

@@ -8,10 +8,10 @@ from typing import Any
 from .calls import count_call, definition_of, guarded_method, method_for
 from .functions import FunctionKernels
 from .repository import Kernel
-from .rewrite import Fusion, rewritten_forward
+from .rewrite import Fusion, Wrapper, rewritten_forward
 
 # A kernel layer for the whole forward, kernels for the functions that it calls, or edits to its source.
-Recipe = Kernel | FunctionKernels | tuple[Fusion, ...]
+Recipe = Kernel | FunctionKernels | tuple[Fusion | Wrapper, ...]
 
 
 def forward_function(original: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:

@@ -39,7 +39,7 @@ def get_kernelized_layers(model: nn.Module) -> KernelizedLayers:
                 name: str = getattr(function, "kernel_layer_name")  # noqa: B009
                 found.funcs[path, name] = Kernelized(function, kernel.repository)
         else:  # Of the operations inside a forward, only the rotary call takes a mapped kernel.
-            for mapped in filter(None, (edit.kernel for edit in record.recipe)):
+            for mapped in filter(None, (getattr(edit, "kernel", None) for edit in record.recipe)):
                 name = next(each.kind for each in record.outcomes if each.reason == str(mapped))
                 found.funcs[path, name] = Kernelized(module, mapped.repository)
     return found

@@ -26,12 +26,16 @@ def kernelize(
     mode: Mode | None = None,
     device: Device | torch.device | str | None = None,
     use_fallback: bool | KernelizeFallback = True,
+    unpad: bool | None = None,
 ) -> Model:
     """Replace the model's layers with kernels, in place, and return it. `report` says what was done.
 
     `mode=None` serves training and inference, compiled or not. `device` chooses among the mapping's entries
     and moves nothing; by default it is where each layer is. With `use_fallback=False`, a named layer for
     which the mapping has no kernel is an error. A second call starts afresh.
+
+    The layers skip a batch's padding where no program could tell. With `unpad=True` they do in every call,
+    and the outputs are zero at the masked positions. With `unpad=False` they never do.
 
     >>> model = kernelize(nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8)))
     >>> from polykernel import report
@@ -40,8 +44,10 @@ def kernelize(
     """
     require_module(model)
     mode, fallback = _checked_mode(mode), _checked_fallback(use_fallback)
+    if unpad is not None and not isinstance(unpad, bool):
+        raise TypeError(f"unpad must be True, False or None; got {unpad!r}")
     names = users_names()
-    request = cache(lambda where: Request(target_of(where), mode, fallback, names))
+    request = cache(lambda where: Request(target_of(where), mode, fallback, names, unpad=unpad))
     requests = {
         module: request(found if device is None else device)
         for module, (found, _) in placements(model).items()

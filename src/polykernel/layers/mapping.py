@@ -86,11 +86,13 @@ class Request(Stored):
     names: list[str]  # From `users_names`.
     # By layer name, each repository but the built-in ones, or the reason why there is no kernel.
     choices: dict[str, Repository | str] = field(default_factory=dict)
+    unpad: bool | None = None
     # Each repository is asked once, however many layers want it, and even if it fails.
     _loaded: dict[Repository, Kernel | str] = field(default_factory=dict)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return astuple(self.target), self.mode.value, self.fallback.value, self.names, self.choices
+        options = astuple(self.target), self.mode.value, self.fallback.value
+        return *options, self.names, self.choices, self.unpad
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         target, mode, fallback, *rest = state

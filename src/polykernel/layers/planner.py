@@ -15,6 +15,7 @@ from .mapping import Request, is_mapped
 from .marks import Mark, foreign_functions_of, functions_called_by, mark_of
 from .mode import KernelizeFallback
 from .mxfp4 import PackedExperts
+from .padding import plan_padding
 from .record import Outcome, Record
 from .repository import Kernel
 from .rewrite import Finding, Fusion, examine_forward
@@ -39,6 +40,7 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> dict[nn.Module, Record]
             made = plan.recipe if isinstance(plan.recipe, tuple) else ()
             heads = (finding.announced_head for finding in findings if finding.fusion in made)
             announced_heads.update(head for head in heads if head is not None)
+    plan_padding(plans, requests)
     for module, plan in plans.items():
         if plan.recipe is not None:
             plan.function = forward_function(type(module).forward, plan.recipe)
@@ -132,6 +134,8 @@ def _plan_fusions(module: nn.Module, plan: Record, findings: list[Finding], requ
         if finding.beside:
             if _extend(plan, finding) and fusion is not None:
                 fusions.append(fusion)
+            continue
+        if finding.serves and not getattr(request.select(finding.serves), "built_in", False):
             continue
         if fusion is not None and free_slot(module) is None:
             fusion, reason = None, why_no_slot(module)

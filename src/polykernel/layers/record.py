@@ -41,6 +41,10 @@ class Record(Stored):
     fallbacks: dict[str, dict[str, int]] = field(init=False, default_factory=dict)
     latest_fallbacks: dict[str, str] = field(init=False, default_factory=dict)
     since: int = field(init=False, default_factory=CLOCK)
+    # Whether the pads may be dropped, by the model's settings and the form of a call.
+    proofs: dict[Any, Any] = field(init=False, default_factory=dict)
+    # The values of `training` under which a program has read the logits of a call that dropped them.
+    logits_read_in: set[bool] = field(init=False, default_factory=set)
 
     @property
     def has_kernels(self) -> bool:

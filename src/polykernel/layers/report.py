@@ -13,10 +13,12 @@ from .entries import UNCOUNTED, Entry, Report
 from .experts import obstacle
 from .kernelize import require_module
 from .mxfp4 import PackedExperts
+from .padding import why_kept
 from .placement import Placement, placements
 from .record import Outcome, Record, record_of
 
 _BYPASSED = "a trainer or other code called the decoder itself"
+_PER_BATCH = {"loss", "attention", "padding"}  # These count only some calls of their module.
 
 
 def report(model: nn.Module) -> Report:
@@ -56,6 +58,8 @@ def _entries(
         fallbacks = {} if kind in counted else dict(record.fallbacks.get(kind, {}))
         counted.add(kind)
         inactive = why_inactive(module, record) or latest_fallbacks(module).get(kind)
+        if kind == "padding" and outcome.built_in:
+            inactive = inactive or why_kept(module, record)
         if kind == "loss" and (bypasses := _bypasses(model, module)) > 0:
             fallbacks[_BYPASSED] = bypasses
             inactive = inactive or (None if calls else "it has never run")
@@ -80,7 +84,7 @@ def _packed_entry(path: str, module: PackedExperts, placement: Placement) -> Ent
 def _bypasses(model: nn.Module, owner: nn.Module) -> int:
     """The calls of the decoder in `owner` that reached neither its loss nor that of a model around it."""
     layers = (record for each in owner.modules() if each is not owner and (record := record_of(each)))
-    totals = (each.total(kind) for each in layers for kind in {*each.calls, *each.fallbacks} - {"loss"})
+    totals = (each.total(kind) for each in layers for kind in {*each.calls, *each.fallbacks} - _PER_BATCH)
     losses = (
         record.total("loss")
         for each in model.modules()
@@ -110,6 +114,8 @@ def why_inactive(module: nn.Module, record: Record) -> str | None:
 def _choose(outcome: Outcome, formula: Formula | None, placement: Placement) -> Choice:
     if not outcome.built_in:
         return Choice("mapping")
+    if outcome.kind in ("attention", "padding"):
+        return Choice("torch")
     device, dtype = placement
     differs = (isinstance(formula, Norm) and (dtype, dtype) not in formula.dtypes) or (
         isinstance(formula, Activation) and dtype not in formula.dtypes

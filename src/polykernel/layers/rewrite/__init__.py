@@ -1,4 +1,4 @@
 """Replacing operations that sit inside a forward: patterns over its def-use graph, for one instance."""
 
 from .engine import MAPPED_RULES, examine_forward, rewritten_forward
-from .fusion import Finding, Fusion
+from .fusion import Finding, Fusion, Wrapper

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from ...recognize import Formula, Recognizer
 from ...recognize.routes import guard_of
 from ..calls import as_attribute, definition_of, replayed
-from .fusion import Finding, Fusion, Helper, Scope
+from .attention import AttentionCall, MaskFunction
+from .fusion import Finding, Fusion, Helper, Scope, Wrapper
 from .gated import GatedMul
 from .graph import Node
 from .head import Head, missed_loss
@@ -21,14 +22,16 @@ from .lift import global_value, graph_of
 from .normed_rope import NormedRope
 from .patch import Patch
 from .qkv import Qkv
-from .rebuild import rebuild
+from .rebuild import rebuild, redecorated, wrapper_chain
 from .residual import ResidualAdd, ResidualFork
 from .rope import RopeCall
 from .shared import SharedInput
 
 # An earlier rule has the first claim to a node.
 RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
+RULES += AttentionCall, MaskFunction
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
+MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
 
 _HELPER_DEPTH = 3
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", __name__.partition(".")[0])
@@ -112,7 +115,18 @@ def _inherited(scope: Scope, callee: Node) -> Any:
     return next((vars(base)[callee.value] for base in bases if callee.value in vars(base)), None)
 
 
-def rewritten_forward(function: Any, fusions: Sequence[Fusion], way: tuple[Helper, ...] = ()) -> Any:
+def rewritten_forward(forward: Any, changes: Sequence[Fusion | Wrapper]) -> Any:
+    fusions = [each for each in changes if isinstance(each, Fusion)]
+    forward = _rewritten(forward, fusions) if fusions else forward
+    for decorate, is_inside in (each for each in changes if isinstance(each, Wrapper)):
+        inner = wrapper_chain(forward)[-1] if is_inside else forward
+        wrapper: Any = update_wrapper(decorate(inner), inner, updated=())
+        wrapper.__code__ = wrapper.__code__.replace()  # torch.compile limits its cache by code object.
+        forward = redecorated(forward, wrapper) if is_inside else wrapper
+    return forward
+
+
+def _rewritten(function: Any, fusions: Sequence[Fusion], way: tuple[Helper, ...] = ()) -> Any:
     """The forward, or the helper at the end of `way`, with the fusions made and inside its decorators."""
     graph, is_method = (way[-1].graph, way[-1].is_method) if way else (graph_of(function), True)
     patch, inner = Patch(), dict[Helper, list[Fusion]]()
@@ -122,7 +136,7 @@ def rewritten_forward(function: Any, fusions: Sequence[Fusion], way: tuple[Helpe
         else:
             inner.setdefault(fusion.helpers[len(way)], []).append(fusion)
     for helper, inside in inner.items():
-        rewritten = rewritten_forward(helper.function, inside, (*way, helper))
+        rewritten = _rewritten(helper.function, inside, (*way, helper))
         patch.replace(helper.node, f"{patch.name(_switch(helper, rewritten))}(MODULE, ORIGINAL)")
     source = replace(graph.source, tree=patch.finish(graph.source.tree, is_method))
     return rebuild(function, source, patch.values)

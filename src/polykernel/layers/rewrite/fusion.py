@@ -61,6 +61,13 @@ class Fusion(ABC):
         return iter(())
 
 
+class Wrapper(NamedTuple):
+    """A decorator for a forward. One that `is_inside` goes within its own, and so within any checkpoint."""
+
+    decorate: Callable[[Any], Any]
+    is_inside: bool
+
+
 @dataclass(frozen=True)
 class Finding:
     """A fusion, or the reason why there is none."""
@@ -74,6 +81,8 @@ class Finding:
     # For a fusion that is made only beside a built-in kernel of one of these kinds, in the same forward.
     # That kernel's entry gets the remark.
     beside: tuple[str, ...] = ()
+    # For a fusion with no entry of its own, the built-in kernel in another module without which it is idle.
+    serves: str | None = None
     # The function that a user's kernel layer stands in for, unless it is the whole forward.
     function: Callable[..., Any] | None = None
     is_whole_forward: bool = False

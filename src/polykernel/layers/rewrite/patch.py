@@ -52,7 +52,7 @@ class Patch:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self._variables = 0
+        self._variables, self._locals = 0, dict[str, str]()
         self._changes: dict[ast.AST, list[Callable[[Any], Any]]] = defaultdict(list)
         self._copies: dict[ast.AST, Any] = {}
 
@@ -64,6 +64,11 @@ class Patch:
     def name(self, value: Any) -> str:
         """The name under which the rewritten function sees `value`."""
         self.values[name := self.variable()] = value
+        return name
+
+    def local(self, name: str, value: str) -> str:
+        """A variable that all who ask for `name` share. It is set to `value` as each call begins."""
+        self._locals[name := f"_polykernel_{name}"] = value
         return name
 
     def replace(self, node: Node, template: str, **more: ast.expr) -> None:
@@ -106,6 +111,8 @@ class Patch:
 
     def finish(self, tree: ast.FunctionDef, is_method: bool) -> ast.FunctionDef:
         """The edited copy. A function that is no method gets the module as a new first parameter."""
+        for name, value in self._locals.items():
+            self._insert(tree, "body", f"{name} = {value}")
         if is_method:
             self._insert(tree, "body", f"{MODULE} = {[*tree.args.posonlyargs, *tree.args.args][0].arg}")
         result: ast.FunctionDef = self.apply(tree)

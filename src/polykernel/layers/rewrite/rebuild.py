@@ -27,8 +27,7 @@ def wrapper_chain(forward: Any) -> list[FunctionType]:
 
 def rebuild(decorated: Any, source: Source, values: Mapping[str, Any]) -> FunctionType:
     """Compile `source` with the original's globals, decorators and closure, to which `values` are added."""
-    chain = wrapper_chain(decorated)
-    before = (original := chain[-1]).__code__
+    before = (original := wrapper_chain(decorated)[-1]).__code__
     cells = dict(zip(before.co_freevars, original.__closure__ or (), strict=True))
     cells.update({name: CellType(value) for name, value in values.items()})
     # Never run: it only gives the function its scopes. Mangling ignores the class name's leading underscores.
@@ -41,6 +40,12 @@ def rebuild(decorated: Any, source: Source, values: Mapping[str, Any]) -> Functi
         code = code.replace(co_qualname=before.co_qualname)
     # A function from outside any class has no __class__, and its super() goes on failing without one.
     function = _copy(original, code, [cells.get(name, CellType()) for name in code.co_freevars])
+    return redecorated(decorated, function)
+
+
+def redecorated(decorated: Any, function: FunctionType) -> FunctionType:
+    """`function` inside copies of the decorators' wrappers."""
+    chain = wrapper_chain(decorated)
     # In a wrapper's copy only the cell with the wrapped function is new. Its reference to itself still leads
     # to the original, so `type(self).forward is wrapper`, on which checkpointing may depend, stays true.
     for wrapper, wrapped in zip(chain[-2::-1], chain[::-1], strict=False):

@@ -1,0 +1,137 @@
+"""What stands in for a function of transformers' attention interface, when its mask is one of ours."""
+
+import sys
+from contextlib import nullcontext
+from functools import partial
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from ...ops._context import autocast_dtype
+from ...ops.attention.documents import attend, has_flash
+from ..calls import count_call, count_fallback, replayed
+from .layout import Layout, Part, blind_queries_give_zeros
+from .masks import meaning_of
+from .packing import gather, scatter
+
+KIND = "attention"
+
+_SDPA = "transformers.integrations.sdpa_attention"
+_DENSE = "its mask was dense, as in decoding or with a prefix, image blocks or a 4-D mask"
+_NOT_SDPA = "its attention function is not transformers' SDPA"
+_DROPOUT = "its dropout must draw the same numbers"
+_EXTRAS = "it has a bias, a cap or sinks, or its tensors are not of the mask's shape"
+_IRREGULAR = "a masked position needed a part of its row, or a window spanned masked positions"
+_BLIND = "a masked position saw no key, for which this device's SDPA has a result of its own"
+_SHORT = "its rows were too short to gain"
+# What transformers passes on to any attention function, and SDPA ignores.
+_IGNORED = {
+    *("sliding_window", "position_ids", "use_cache", "cache_position", "num_items_in_batch", "shift_labels"),
+    *("output_hidden_states", "output_router_logits", "return_dict", "deterministic", "is_causal", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "scaling", "dropout"),
+}
+# On an accelerator, the length from which a launch or a copy for each document costs less than a mask.
+_LONG = 512
+
+
+def attention_for(module: nn.Module, function: Any, mask: object) -> Any:
+    """What to call in place of `function`."""
+    if is_compiling():
+        count_fallback(module, KIND, "compiled")
+        return function
+    if mask is None:  # SDPA is at its fastest already.
+        return function
+    if (meaning := replayed(module, KIND, meaning_of(mask))) is None:
+        count_fallback(module, KIND, _DENSE)
+        return function
+    return partial(_attention, module, function, meaning.layout)
+
+
+def _attention(
+    module: nn.Module,
+    function: Any,
+    layout: Layout,
+    /,
+    owner: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    packing = layout.packing
+    with nullcontext() if packing is None else packing.running(in_layer=False):
+        reason = replayed(
+            module, "documents", _obstacle(function, owner, layout, (query, key, value), options)
+        )
+        if reason is None:
+            count_call(module, KIND)
+            return _by_documents(layout, query, key, value, options.get("scaling")), None
+        count_fallback(module, KIND, reason)
+        if packing is None:
+            return function(owner, query, key, value, layout.dense, **options)
+        output, *rest = function(
+            owner, *map(packing.unpack_heads, (query, key, value)), layout.dense, **options
+        )
+        return packing.pack(output), *rest
+
+
+def _obstacle(
+    function: Any, owner: Any, layout: Layout, tensors: tuple[Tensor, Tensor, Tensor], options: dict[str, Any]
+) -> str | None:
+    is_sdpa = getattr(function, "__globals__", None) is getattr(sys.modules.get(_SDPA), "__dict__", 0)
+    if (
+        not is_sdpa
+        or layout.dtype != torch.bool
+        or type(functional.scaled_dot_product_attention) is not BuiltinFunctionType
+    ):
+        return _NOT_SDPA
+    if options.get("dropout"):
+        return _DROPOUT
+    (q, k, v), packing = tensors, layout.packing
+    shape = (*layout.real.shape,) if packing is None else (1, packing.count)
+    if any(type(x) is not Tensor or x.dim() != 4 or (x.shape[0], x.shape[2]) != shape for x in tensors):
+        return _EXTRAS
+    groups = getattr(owner, "num_key_value_groups", 1)
+    if not (q.shape[1] == k.shape[1] * groups == v.shape[1] * groups and q.device == layout.device):
+        return _EXTRAS
+    if any(name not in _IGNORED and _is_read(function, name, value) for name, value in options.items()):
+        return _EXTRAS
+    if (parts := layout.parts) is None:
+        return _IRREGULAR
+    if layout.has_blind_queries and not blind_queries_give_zeros(q.device, autocast_dtype(q) or q.dtype):
+        return _BLIND
+    if q.is_cpu or parts[0].keys.longest >= _LONG:
+        return None
+    copies = packing is None and parts[0].key_index is not None
+    return _SHORT if copies or not has_flash(q, k, v) else None
+
+
+def _is_read(function: Any, name: str, value: object) -> bool:
+    """SDPA takes any keyword, and looks at those that its code names."""
+    code = function.__code__
+    return value is not None and value is not False and (name in code.co_varnames or name in code.co_consts)
+
+
+def _by_documents(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    first, *others = layout.parts or ()
+    output = _of_part(first, q, k, v, scale)
+    if first.query_index is not None:
+        output = scatter(output, first.query_index, (len(q),))
+    for part in others:
+        assert part.query_index is not None
+        output = output.index_copy_(0, part.query_index, _of_part(part, q, k, v, scale))
+    return output.unflatten(0, (query.shape[0], -1)).contiguous()
+
+
+def _of_part(part: Part, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    if part.query_index is not None:
+        q = gather(q, part.query_index)
+    if part.key_index is not None:
+        k, v = gather(k, part.key_index), gather(v, part.key_index)
+    return attend(q, k, v, part.queries, part.keys, part.sees, scale)

@@ -1,0 +1,95 @@
+"""Moving tensors between a padded batch and one row that has only some of its positions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat.autograd import fast_apply
+
+
+class Packing:
+    """`kept` is `[rows, length]`, on the host. A tensor's `axis` is that of the length, after the rows'."""
+
+    def __init__(self, kept: Tensor, device: torch.device) -> None:
+        self.kept, self.device, (self.rows, self.length) = kept, device, kept.shape
+        self._positions = kept.flatten().nonzero()[:, 0]
+        self.count, self._index = len(self._positions), self._positions.to(device, non_blocking=True)
+        self.in_layer = False
+        """Whether the code that runs now is a layer's own, on packed tensors."""
+        self.has_dense_mask = False
+        """Whether a layer has read its mask. That is right, but costs more than the pads would."""
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        return to_device(self._positions % self.length, self.device)
+
+    def pack(self, x: Tensor, axis: int = 1) -> Tensor:
+        if axis == 0 or x.shape[axis - 1] != self.rows:  # It is the same for all rows.
+            return x.index_select(axis, self._columns)
+        return gather(x.flatten(axis - 1, axis), self._index, axis - 1).unsqueeze(axis - 1)
+
+    def unpack(self, x: Tensor, axis: int = 1) -> Tensor:
+        """With zeros at the other positions."""
+        return scatter(x.squeeze(axis - 1), self._index, (self.rows, self.length), axis - 1)
+
+    def pack_heads(self, x: Tensor) -> Tensor:
+        return self.pack(x.transpose(1, 2)).transpose(1, 2)
+
+    def unpack_heads(self, x: Tensor) -> Tensor:
+        return self.unpack(x.transpose(1, 2)).transpose(1, 2)
+
+    @contextmanager
+    def running(self, *, in_layer: bool) -> Iterator[None]:
+        before, self.in_layer = self.in_layer, in_layer
+        try:
+            yield
+        finally:
+            self.in_layer = before
+
+
+def to_device(host: Tensor, device: torch.device) -> Tensor:
+    """Without a wait, and fit to be saved for backward in whichever mode it is first asked for."""
+    with torch.inference_mode(False):
+        return host.to(device, non_blocking=True, copy=host.is_inference())
+
+
+def gather(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+    """`index` has no repeats, so that backward is a copy and not an atomic sum."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _apply_move(x, index, None, axis)  # type: ignore[no-any-return]
+    return x.index_select(axis, index)
+
+
+def scatter(x: Tensor, index: Tensor, sizes: tuple[int, ...], axis: int = 0) -> Tensor:
+    """The reverse of `gather`, into zeros that have `sizes` in place of the axis."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _apply_move(x, index, sizes, axis)  # type: ignore[no-any-return]
+    whole = x.new_zeros(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+    whole.flatten(axis, axis + len(sizes) - 1).index_copy_(axis, index, x)
+    return whole
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, sizes: tuple[int, ...] | None, axis: int) -> Tensor:
+        ctx.move = index, sizes, axis, x.shape[axis]
+        return gather(x, index, axis) if sizes is None else scatter(x, index, sizes, axis)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        index, sizes, axis, size = ctx.move
+        if sizes is None:
+            return scatter(grad, index, (size,), axis), None, None, None
+        return (
+            gather(grad.reshape(*grad.shape[:axis], -1, *grad.shape[axis + len(sizes) :]), index, axis),
+            None,
+            None,
+            None,
+        )
+
+
+_apply_move = fast_apply(_Move)

@@ -1,0 +1,99 @@
+"""A tensor that stands for another, which is made when any code first reads it."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._compat import subclasses
+from .._compat.subclasses import disable_dynamo
+from .logits.operands import name_of
+
+Subclass = TypeVar("Subclass", bound="Lazy")
+
+_METADATA = {
+    *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "element_size", "itemsize", "nbytes"),
+    *("dtype", "is_floating_point", "is_complex", "device", "get_device", "is_cpu", "is_cuda", "is_meta"),
+    *("layout", "is_sparse", "is_nested", "requires_grad", "is_leaf", "grad_fn", "is_inference", "_version"),
+}
+
+
+class Lazy(Tensor):
+    """Every use but a look at its shape, dtype or device goes to the tensor from `make`."""
+
+    made: Tensor | None = None
+
+    @classmethod
+    def empty(
+        cls: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Subclass:  # type: ignore[misc]
+        lazy: Subclass = subclasses.make_wrapper(cls, shape, dtype=dtype, device=device)
+        subclasses.forbid_writes(lazy)  # Native code gets an error, not a null address.
+        return lazy
+
+    def make(self) -> Tensor:
+        raise NotImplementedError
+
+    def without_values(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call on it that needs none, or NotImplemented."""
+        return NotImplemented
+
+    @property
+    def value(self) -> Tensor:
+        if self.made is None:
+            self.made = self.make()
+        return self.made
+
+    def as_subclass(self, cls: Any) -> Any:
+        """torch's own goes round `__torch_function__`."""
+        return self.value.as_subclass(cls)
+
+    # Compiled code breaks its graph here. Where it may not, it takes the values as its input.
+
+    @subclasses.OnlyForFullGraphs
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["value"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
+        return inner["value"]
+
+    @classmethod
+    @subclasses.inline_only
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            with subclasses.without_subclass_hooks():
+                return func(*args, **kwargs or {})
+        return _function(func, args, kwargs or {})
+
+    @classmethod
+    @disable_dynamo
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return _with_values(func, args, kwargs or {})
+
+
+@disable_dynamo
+def _function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name, first = name_of(func), args[0] if args else None
+    if isinstance(first, Lazy):
+        if first.made is None and name in _METADATA and func.__name__ != "__set__":
+            with subclasses.without_subclass_hooks():
+                return func(*args, **kwargs)
+        if (result := first.without_values(name, func, args, kwargs)) is not NotImplemented:
+            return result
+    elif func in (torch.autograd.grad, torch.autograd.backward):
+        inputs = kwargs.get("inputs", args[1:2] if func is torch.autograd.grad else ())
+        args = _with_values(tuple, [first], {}), *args[1:]
+        if lazy := [each for each in subclasses.tree_leaves(inputs) if isinstance(each, Lazy)]:
+            result = lazy[0].without_values("grad", func, args, kwargs)
+            return _with_values(func, args, kwargs) if result is NotImplemented else result
+    return _with_values(func, args, kwargs)
+
+
+def _with_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = subclasses.tree_map_only(Lazy, lambda lazy: lazy.value, (args, kwargs))
+    return func(*args, **kwargs)

@@ -1,0 +1,163 @@
+"""A layer that gets only the kept positions, as one row. Its callers and hooks see the padded batch."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ..._compat.autograd import saved_tensors_hooks
+from ..attention.masks import Mask, Meaning, is_dynamic_cache, meaning_of
+from ..attention.packing import Packing
+from ..calls import replayed
+
+
+class Form(NamedTuple):
+    """A tensor among a layer's arguments: its name, its shape in the proof, and the axis of its tokens."""
+
+    name: int | str
+    shape: tuple[int, ...]
+    axis: int | None
+    is_mask: bool = False
+
+    def fits(self, name: int | str, tensor: Tensor, packing: Packing) -> bool:
+        if name != self.name or self.is_mask != (type(tensor) is Mask):
+            return False
+        shape, axis = tuple(tensor.shape), self.axis
+        if self.is_mask or axis is None:
+            return self.is_mask or shape == self.shape
+        if type(tensor) is not Tensor or tensor.device != packing.device or len(shape) != len(self.shape):
+            return False
+        before = max(axis - 1, 0)
+        others = shape[:before] == self.shape[:before] and shape[axis + 1 :] == self.shape[axis + 1 :]
+        return others and shape[axis] == packing.length and (not axis or shape[before] in (1, packing.rows))
+
+
+@dataclass(eq=False)
+class Drop:
+    """What the layers share in one call of their model."""
+
+    forms: Mapping[nn.Module, tuple[Form, ...]]
+    has_dropout: bool
+    has_run: bool = False
+    is_refused: bool = False  # The first layer's arguments were not as in the proof.
+    drew_dropout: bool = False
+    # By id, the tensors that every layer gets, such as the rotary tables, and their packed copies.
+    packed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[int | str, Tensor]]:
+    for name, value in (*enumerate(args), *kwargs.items()):
+        for each in value if type(value) is tuple else (value,):
+            if isinstance(each, Tensor):
+                yield name, each
+
+
+def without_padding(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """It goes inside the layer's checkpoint, whose recomputation so takes the same way."""
+
+    def unpadded(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and (meaning := replayed(self, "padding", _droppable(self, args, kwargs))):
+            return _run_packed(forward, self, meaning, args, kwargs)
+        return forward(self, *args, **kwargs)
+
+    return unpadded
+
+
+def _droppable(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Meaning | None:
+    values = *args, *kwargs.values()
+    if Mask not in map(type, values):
+        return None
+    meaning = meaning_of(next(value for value in values if type(value) is Mask))
+    if meaning is None or (batch := meaning.batch) is None or batch.packing is None or batch.drop.is_refused:
+        return None
+    forms, tensors = batch.drop.forms.get(layer, ()), [*tensors_in(args, kwargs)]
+    if len(forms) == len(tensors) and all(
+        form.fits(*each, batch.packing) for form, each in zip(forms, tensors, strict=True)
+    ):
+        return meaning
+    batch.drop.is_refused = not batch.drop.has_run
+    return None
+
+
+def _run_packed(
+    forward: Callable[..., Any],
+    layer: nn.Module,
+    meaning: Meaning,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    assert meaning.batch is not None and meaning.batch.packing is not None
+    packing, drop = meaning.batch.packing, meaning.batch.drop
+    (hidden, *_), forms = drop.forms[layer], iter(drop.forms[layer])
+    drop.has_run = True
+
+    def pack(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(pack(each) if isinstance(each, Tensor) else each for each in value)
+        if not isinstance(value, Tensor):
+            return _packing_cache(value, packing) if is_dynamic_cache(value) else value
+        if (form := next(forms)).is_mask or form.axis is None:
+            return Mask.of(Meaning(meaning.packed)) if form.is_mask else value
+        if form is hidden or value.requires_grad:
+            return packing.pack(value, form.axis)
+        if id(value) not in drop.packed:
+            drop.packed[id(value)] = value, packing.pack(value, form.axis)
+        return drop.packed[id(value)][1]
+
+    def unpack(value: Any) -> Any:
+        is_hidden = isinstance(value, Tensor) and value.dim() == len(hidden.shape)
+        is_packed = is_hidden and value.shape[hidden.axis - 1 : hidden.axis + 1] == (1, packing.count)
+        return packing.unpack(value, hidden.axis) if is_packed else value
+
+    args, kwargs = [*map(pack, args)], {name: pack(value) for name, value in kwargs.items()}
+    with packing.running(in_layer=True), _PaddedDropout(packing, drop) if drop.has_dropout else nullcontext():
+        result = forward(layer, *args, **kwargs)
+    return type(result)(map(unpack, result)) if type(result) in (tuple, list) else unpack(result)
+
+
+def _packing_cache(cache: Any, packing: Packing) -> Any:
+    """It shares its layers with `cache`, and stores keys and values as the padded batch has them."""
+    stand_in = copy.copy(cache)
+    stand_in.update = partial(_update, cache, packing)
+    return stand_in
+
+
+def _update(cache: Any, packing: Packing, keys: Tensor, values: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    with packing.running(in_layer=False):
+        cache.update(packing.unpack_heads(keys), packing.unpack_heads(values), *args, **kwargs)
+    return keys, values
+
+
+class _PaddedDropout(TorchFunctionMode):
+    """Dropout on the padded batch, so that a seed drops the same elements as in the model's own code."""
+
+    def __init__(self, packing: Packing, drop: Drop) -> None:
+        super().__init__()
+        self._packing, self._drop, self._graph = packing, drop, _graph_state()
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs, packing = kwargs or {}, self._packing
+        # A checkpoint inside the layer would be recomputed without this mode.
+        if func is not functional.dropout or not packing.in_layer or _graph_state() != self._graph:
+            return func(*args, **kwargs)
+        x = args[0]
+        is_row = x.shape[:2] == (1, packing.count)
+        if not (kwargs["training"] and kwargs["p"] and (is_row or x.shape[:1] == (packing.count,))):
+            return func(*args, **kwargs)
+        self._drop.drew_dropout = True
+        with packing.running(in_layer=False):
+            result = packing.pack(func(packing.unpack(x if is_row else x[None]), kwargs["p"]))
+        result = result if is_row else result[0]
+        return x.copy_(result) if kwargs["inplace"] else result
+
+
+def _graph_state() -> object:
+    return torch.is_grad_enabled(), saved_tensors_hooks(True)

@@ -1,0 +1,260 @@
+"""Deciding, for each call of a model, whether its layers drop the pads; and what its outputs then are."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from ...ops._context import autocast_dtype
+from ..attention.layout import blind_queries_give_zeros
+from ..attention.masks import CURRENT, Batch, can_skip_masks
+from ..attention.packing import Packing
+from ..calls import count_call, count_fallback, latest_fallbacks, replayed
+from ..logits import NO_LABELS
+from ..record import Record
+from .layer import Drop
+from .logits import Dropped, Rerun, unpadded_logits
+from .positions import IGNORED, kept_positions
+from .proof import CallForm, Proof, prove
+from .survey import obstacle, obstacle_in_layers, settings_of
+
+KIND = "padding"
+
+_READ = "the program reads the logits, which must then be right at the pads too; unpad=True gives zeros there"
+_TRACED = "torch was traced or patched, or the reference backend was forced"
+_CACHE = "the call asked for a cache"
+_ALL_NEEDED = "every position was real or had a label"
+_UNSEEN = "the layers did not get the call's mask, or got other arguments than in the proof"
+_RESTLESS = "its settings keep changing, and each change needs a new proof"
+_MOST_PROOFS = 32
+_STATES = ("hidden_states", "encoder_hidden_states")  # Outputs that the proof does not ask for.
+# The tensors that the proof passes too, and those that are used up before the layers or by the loss.
+_PROVEN = {"input_ids", "inputs_embeds", "labels", "position_ids", "token_type_ids", "decoder_input_ids"}
+_BESIDE = (
+    *("attention_mask", "num_items_in_batch", "shift_labels", "cache_position", "decoder_attention_mask"),
+    *("pixel_", "image_", "video_", "second_per_grid", "mm_token_type_ids", "input_features", "feature_"),
+)
+
+
+class _Deciding(threading.local):
+    is_decided = False
+    """The outermost model decides, since only it knows what becomes of the outputs."""
+
+
+_DECIDING = _Deciding()
+
+
+@contextmanager
+def _decided(batch: Batch | None) -> Iterator[None]:
+    before = _DECIDING.is_decided, CURRENT.batch
+    _DECIDING.is_decided, CURRENT.batch = True, batch
+    try:
+        yield
+    finally:
+        _DECIDING.is_decided, CURRENT.batch = before
+
+
+def deciding(forward: Callable[..., Any]) -> Callable[..., Any]:
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [name for name, each in inspect.signature(forward).parameters.items() if each.kind in positional][
+        1:
+    ]
+
+    def decide(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            count_fallback(self, KIND, "compiled")
+        elif not _DECIDING.is_decided and len(args) <= len(names):
+            given = dict(zip(names, args, strict=False), **kwargs) if args else kwargs
+            if given.get("attention_mask") is not None and len(given) == len(args) + len(kwargs):
+                return _call(forward, self, given)
+        return forward(self, *args, **kwargs)
+
+    return decide
+
+
+def why_kept(model: nn.Module, record: Record) -> str | None:
+    """Why the model's usual call keeps its pads, if it does."""
+    if (reason := latest_fallbacks(model).get(KIND)) or record.total(KIND):
+        return reason
+    zeroes = _zeroes(record)
+    is_seq2seq = getattr(model.config, "is_encoder_decoder", False)
+    if is_seq2seq and not zeroes:
+        return "its outputs have the encoder's states; pass unpad=True"
+    tensors = frozenset({"input_ids", *["labels"] * (not zeroes), *["decoder_input_ids"] * is_seq2seq})
+    found = _proof(model, record, [*model.modules()], CallForm(tensors, frozenset(), zeroes))
+    return found if isinstance(found, str) else None
+
+
+def _zeroes(record: Record) -> bool:
+    return record.request is not None and record.request.unpad is True
+
+
+def _call(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
+    record = vars(model)["_polykernel"]
+    # In a checkpoint around the whole model, what has changed since forward must not change the way.
+    batch, proof = replayed(model, KIND, _decide(model, record, given))
+    batch = batch and replace(batch, attention_mask=given["attention_mask"])
+    if batch is None or batch.packing is None or not isinstance(proof, Proof):
+        if isinstance(proof, str):
+            count_fallback(model, KIND, proof)
+        with _decided(batch):
+            return forward(model, **given)
+    is_dict = (
+        getattr(model.config, "return_dict", True)
+        if given.get("return_dict") is None
+        else given["return_dict"]
+    )
+    given = given if is_dict else given | {"return_dict": True}
+    rerun = None if _zeroes(record) else _rerun(forward, model, given, proof)
+    with _decided(batch):
+        output = forward(model, **given)
+    batch.drop.packed.clear()
+    if not batch.drop.has_run:
+        count_fallback(model, KIND, _UNSEEN)
+    elif rerun is None:
+        count_call(model, KIND)
+        for name in [name for name in output if name in proof.outputs or name in _STATES]:
+            output[name] = _zeroed(output[name], ~batch.real)
+    else:
+        count_call(model, KIND)
+        dropped = Dropped(~batch.packing.kept, rerun, partial(_note_read, record, model.training))
+        for name in proof.outputs:
+            output[name] = unpadded_logits(output[name], dropped)
+    return output if is_dict else output.to_tuple()
+
+
+def _decide(
+    model: nn.Module, record: Record, given: dict[str, Any]
+) -> tuple[Batch | None, Proof | str | None]:
+    """The batch if it has been read; and the proof, or else any reason why its pads stay."""
+    if isinstance(form := _form_of(model, record, given, _zeroes(record)), str):
+        return None, form
+    mask = given["attention_mask"]
+    labels = [
+        given[name]
+        for name in ("labels", "shift_labels")
+        if _is_like(given.get(name), mask) and "labels" in form.tensors
+    ]
+    flags = [mask != 0, *((each != IGNORED).to(mask.device, non_blocking=not mask.is_cpu) for each in labels)]
+    real, *labelled = torch.stack(flags).cpu()  # The one wait for the device, before any work is queued.
+    batch = Batch(mask, real)
+    return batch, None if real.all() else _prepare(model, record, form, batch, labelled)
+
+
+def _is_like(labels: object, mask: Tensor) -> bool:
+    return type(labels) is Tensor and labels.shape == mask.shape and not labels.is_floating_point()
+
+
+def _form_of(model: nn.Module, record: Record, given: dict[str, Any], zeroes: bool) -> CallForm | str:
+    """What can be told from the arguments alone, with no wait."""
+    mask = given["attention_mask"]
+    if not zeroes and given.get("labels") is None:
+        return NO_LABELS
+    if type(mask) is not Tensor or mask.dim() != 2:
+        return "its mask was not [rows, length]"
+    has_labels = _is_like(given.get("labels"), mask)
+    if not zeroes and (not has_labels or getattr(model.config, "is_encoder_decoder", False)):
+        return "its labels were not one for each input token; pass unpad=True"
+    if not zeroes and model.training in record.logits_read_in:
+        return _READ
+    if given.get("use_cache") and not zeroes:
+        return _CACHE
+    tensors, options = set(), set()
+    for name, value in given.items():
+        if name.startswith("output_") or name == "return_dict" or value is None or name.startswith(_BESIDE):
+            continue
+        if isinstance(value, Tensor) and name in _PROVEN:
+            tensors.add(name)
+        elif type(value) in (bool, str) or (name == "logits_to_keep" and value == 0 and type(value) is int):
+            options.add((name, value))
+        else:
+            return _CACHE if hasattr(value, "get_seq_length") else f"the call had {name}"
+    for name in ("output_hidden_states",) * (not zeroes) + ("output_attentions", "output_router_logits"):
+        configs = model.config, model.config.get_text_config()
+        if (
+            any(getattr(each, name, None) for each in configs)
+            if given.get(name) is None
+            else given[name] is not False
+        ):
+            return f"the call had {name}"
+    if not can_skip_masks(mask):
+        return _TRACED
+    if getattr(model.config, "is_encoder_decoder", False):
+        tensors, has_labels = tensors | {"decoder_input_ids"}, False
+    return CallForm(frozenset(tensors if has_labels else tensors - {"labels"}), frozenset(options), zeroes)
+
+
+def _prepare(
+    model: nn.Module, record: Record, form: CallForm, batch: Batch, labelled: Sequence[Tensor]
+) -> Proof | str:
+    """Give the batch its packing, or the reason why not."""
+    modules = [*model.modules()]
+    if isinstance(proof := _proof(model, record, modules, form), str):
+        latest_fallbacks(model)[KIND] = proof
+        return proof
+    if latest_fallbacks(model).get(KIND) != _READ:
+        latest_fallbacks(model).pop(KIND, None)
+    weight = next(modules[min(proof.forms)].parameters())
+    device = batch.attention_mask.device if weight.is_meta else weight.device
+    keep = partial(kept_positions, batch.real, labelled, first=form.zeroes and not proof.is_causal)
+    kept = keep(whole_rows=False)
+    dtype = autocast_dtype(weight) or weight.dtype
+    if (kept & ~batch.real).any() and not (proof.is_sdpa and blind_queries_give_zeros(device, dtype)):
+        kept = keep(whole_rows=True)
+    if not kept.any():  # The layers must still run: other ranks wait for their gradients.
+        kept[0, 0] = True
+    if kept.all() and not form.zeroes:
+        return _ALL_NEEDED
+    batch.packing = Packing(kept, device)
+    batch.drop = Drop({modules[place]: forms for place, forms in proof.forms.items()}, proof.has_dropout)
+    return proof
+
+
+def _proof(model: nn.Module, record: Record, modules: Sequence[nn.Module], form: CallForm) -> Proof | str:
+    if reason := obstacle(modules, zeroes=form.zeroes):
+        return reason
+    if (key := (settings_of(modules), form)) not in record.proofs:
+        if len(record.proofs) >= _MOST_PROOFS:
+            return _RESTLESS
+        with _decided(None):
+            record.proofs[key] = prove(model, form)
+    if isinstance(proof := record.proofs[key], str):
+        return proof
+    return obstacle_in_layers([modules[place] for place in proof.forms], zeroes=form.zeroes) or proof  # type: ignore[no-any-return]
+
+
+def _rerun(forward: Callable[..., Any], model: nn.Module, given: dict[str, Any], proof: Proof) -> Rerun:
+    # The caller may reuse its buffers.
+    inputs = {
+        name: value.clone() if isinstance(value, Tensor) else value
+        for name, value in given.items()
+        if name != "labels"
+    }
+
+    def logits_of(model: nn.Module) -> Any:
+        with _decided(None):
+            return forward(model, **inputs)["logits"]
+
+    return Rerun(model, logits_of, given["attention_mask"].device, proof.is_random)
+
+
+def _note_read(record: Record, is_training: bool) -> None:
+    record.logits_read_in.add(is_training)
+    record.latest_fallbacks[KIND] = f"in {'training' if is_training else 'evaluation'}, {_READ}"
+
+
+def _zeroed(output: Any, masked: Tensor) -> Any:
+    if isinstance(output, tuple):
+        return tuple(_zeroed(each, masked) for each in output)
+    if not isinstance(output, Tensor) or output.shape[:2] != masked.shape:
+        return output
+    dropped = Dropped(masked, None, lambda: None)
+    # The program may never read logits that were deferred.
+    return dropped.fill(output) if type(output) is Tensor else unpadded_logits(output, dropped)

@@ -1,0 +1,71 @@
+"""Which modules decide about the pads, and which are the layers that drop them."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from ..binding import free_slot, why_no_slot
+from ..mapping import Request
+from ..record import Outcome, Record
+from ..rewrite import Wrapper
+from ..rewrite.attention import AttentionCall, MaskFunction
+from ..rewrite.rebuild import wrapper_chain
+from .layer import without_padding
+from .model import KIND, deciding
+
+_NO_INTERFACE = "its masks or its attention do not go through transformers' interfaces"
+_WHEN = {
+    None: "in calls with labels, until their logits are read",
+    True: "its outputs are zero at the masked positions",
+}
+_DECIDE, _DROP = Wrapper(deciding, is_inside=False), Wrapper(without_padding, is_inside=True)
+
+
+def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module, Request]) -> None:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for model, plan in plans.items():
+        request = requests[model]
+        names = inspect.signature(type(model).forward).parameters if isinstance(model, base) else ()
+        if (
+            request.unpad is False
+            or "attention_mask" not in names
+            or not (request.unpad or "labels" in names)
+        ):
+            continue
+        layers = [layer for layer in _layers_in(model, plans) if _can_wrap(layer, plans[layer])]
+        if isinstance(kernel := request.select(KIND), str) or not kernel.built_in:
+            reason = kernel if isinstance(kernel, str) else "no kernel layer can stand in for this"
+        elif not layers or not _has_fusion(model, plans, MaskFunction):
+            reason = _NO_INTERFACE
+        elif not _can_wrap(model, plan):
+            reason = "its forward is mapped or cannot be wrapped" if free_slot(model) else why_no_slot(model)
+        else:
+            plan.add(Outcome(KIND, True, _WHEN[request.unpad]))
+            for each, wrapper in ((plan, _DECIDE), *((plans[layer], _DROP) for layer in layers)):
+                each.recipe = tuple(dict.fromkeys((*(each.recipe or ()), wrapper)))  # type: ignore[misc]
+            continue
+        plan.add(Outcome(KIND, False, reason))
+
+
+def _layers_in(module: nn.Module, plans: Mapping[nn.Module, Record]) -> Iterator[nn.Module]:
+    """The members of the outermost lists that have attention inside."""
+    for child in module.children():
+        if not isinstance(module, nn.ModuleList) or isinstance(child, nn.ModuleList):
+            yield from _layers_in(child, plans)
+        elif _has_fusion(child, plans, AttentionCall):
+            yield child
+
+
+def _has_fusion(module: nn.Module, plans: Mapping[nn.Module, Record], rule: type) -> bool:
+    recipes = (plans[each].recipe for each in module.modules())
+    return any(isinstance(each, rule) for recipe in recipes if isinstance(recipe, tuple) for each in recipe)
+
+
+def _can_wrap(module: nn.Module, plan: Record) -> bool:
+    try:
+        wrapper_chain(type(module).forward)
+    except LookupError:
+        return False
+    return free_slot(module) is not None and isinstance(plan.recipe or (), tuple)

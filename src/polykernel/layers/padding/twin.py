@@ -1,0 +1,140 @@
+"""A copy of a model that runs its code on the CPU in moments, whatever its size and wherever its weights are.
+
+Every matrix is a view of one short random vector, and a GEMM with such a matrix has a low rank.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import lru_cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.modules import (
+    ACCELERATE_FORWARD,
+    ACCELERATE_HOOK,
+    bare_copy,
+    children,
+    own_buffers,
+    own_parameters,
+)
+from ...recognize import Experts
+from ...recognize.formulas import Refusal
+from ..binding import is_ours
+from ..calls import is_ordinary
+from ..mxfp4 import PackedExperts
+from ..record import ATTRIBUTE, record_of
+from ..rewrite import Fusion, Wrapper, rewritten_forward
+from ..rewrite.attention import AttentionCall, MaskFunction
+
+_RANK = 16
+_aten = torch.ops.aten
+
+
+class Twin:
+    """`modules` are in the order of `model.modules()`. Of our changes, they have only those for the masks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        originals = [*model.modules()]
+        tensors = (each for module in originals for each in _tensors_of(module))
+        self._numbers = self._normal(max((sum(each.shape) for each in tensors), default=0) + 4096)
+        self._offset = 0
+        self.layers: set[nn.Module] = set()
+        """Those that can drop pads."""
+        twins = {module: bare_copy(module) for module in originals}
+        for module, twin in twins.items():
+            self._fill(module, twin, twins)
+        self.model, self.modules = twins[model], [*twins.values()]
+
+    def gemm(self, operator: Any, args: tuple[Any, ...]) -> Tensor | None:
+        """The result of an operator, if it multiplies by one of the matrices."""
+        if operator not in (_aten.mm.default, _aten.bmm.default, _aten.addmm.default):
+            return None
+        *bias, x, weight = args
+        if weight.untyped_storage().data_ptr() != self._numbers.data_ptr():
+            return None
+        rank = min(_RANK, *weight.shape[-2:])
+        result: Tensor = (
+            x
+            @ weight[..., :rank].contiguous()
+            / (rank * x.shape[-1]) ** 0.5
+            @ weight[..., :rank, :].contiguous()
+        )
+        return result + bias[0] if bias else result
+
+    def _fill(self, module: nn.Module, twin: Any, twins: dict[nn.Module, nn.Module]) -> None:
+        attributes, record = vars(twin), record_of(module)
+        for name in ("forward", ATTRIBUTE, ACCELERATE_FORWARD, ACCELERATE_HOOK):
+            attributes.pop(name, None)
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor):
+                attributes[name] = self._like(module, name, value)
+            elif name in attributes and attributes[name] is value:
+                if type(value) is MethodType and isinstance(value.__self__, nn.Module):
+                    attributes[name] = MethodType(value.__func__, twins.get(value.__self__, value.__self__))
+                elif type(value) in (list, dict, set):
+                    attributes[name] = copy.copy(value)
+        children(twin).update({name: twins.get(child) for name, child in children(module).items()})  # type: ignore[attr-defined]
+        if isinstance(module, PackedExperts) or (record is not None and isinstance(record.formula, Experts)):
+            twin.forward = _routed_experts
+            return
+        for table in (own_parameters, own_buffers):
+            made = {
+                name: value if value is None else self._like(module, name, value)
+                for name, value in table(module).items()
+            }
+            table(twin).update(made)  # type: ignore[attr-defined]
+        if fusions := _fusions_for_masks(module):
+            twin.forward = MethodType(_forward(type(module).forward, fusions), twin)
+        if any(isinstance(each, Wrapper) for each in fusions):
+            self.layers.add(twin)
+
+    def _like(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        is_weight = isinstance(tensor, nn.Parameter) and tensor.dim() > 1
+        if not is_ordinary(tensor) or (is_weight and tensor.dtype.itemsize == 1):
+            raise Refusal(
+                f"the {name} of {type(module).__name__} is quantized, or a tensor of an unknown kind"
+            )
+        shape = tensor.shape
+        if not tensor.is_floating_point():
+            return torch.full((), tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu").expand(shape)
+        if len(shape) < 2:
+            return self._normal(*shape).mul_(0.2).add_(1)
+        self._offset = (self._offset + 37) % 4096
+        return self._numbers.as_strided(shape, [1] * len(shape), self._offset)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    tables = own_parameters(module), own_buffers(module), vars(module)
+    return [value for table in tables for value in table.values() if isinstance(value, Tensor)]
+
+
+def _fusions_for_masks(module: nn.Module) -> tuple[Fusion | Wrapper, ...]:
+    record = record_of(module)
+    if (
+        record is None
+        or not isinstance(record.recipe, tuple)
+        or not any(is_ours(module, slot) for slot in ("forward", ACCELERATE_FORWARD))
+    ):
+        return ()
+    if getattr(record.function, "__wrapped__", None) is not type(module).forward:
+        return ()
+    return tuple(
+        each
+        for each in record.recipe
+        if (each.is_inside if isinstance(each, Wrapper) else isinstance(each, (AttentionCall, MaskFunction)))
+    )
+
+
+_forward: Callable[..., Any] = lru_cache(maxsize=64)(rewritten_forward)
+
+
+def _routed_experts(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Recognised experts treat each token alone. So does this, and it shows a change in the routing."""
+    return hidden_states.roll(1, -1) * (top_k_weights * top_k_index.cos()).sum(-1, keepdim=True)

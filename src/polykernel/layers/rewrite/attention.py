@@ -1,0 +1,72 @@
+"""The two places where a model goes through transformers' interfaces: making a mask, and attending."""
+
+import ast
+from dataclasses import dataclass
+
+from ..._compat.attention import attention_implementation
+from ..attention import KIND, attention_for, is_mask_function, mask_function_for
+from .fusion import Finding, Fusion, Scope
+from .graph import Node
+from .patch import Patch
+
+_WHEN = "for padded, packed and windowed batches"
+
+
+@dataclass(frozen=True)
+class MaskFunction(Fusion):
+    """A mention of `create_causal_mask` or one of its kin."""
+
+    ops = ("global",)
+
+    @classmethod
+    def match(cls, node: Node, scope: Scope) -> Finding | None:
+        if not is_mask_function(scope.resolve(node)) or not isinstance(node.syntax, ast.Name):
+            return None
+        return Finding(None, cls(node), serves=KIND)
+
+    def rewrite(self, patch: Patch) -> None:
+        copies = patch.local("copies", "{}")
+        patch.replace(self.node, f"{patch.name(mask_function_for)}(MODULE, ORIGINAL, {copies})")
+
+
+@dataclass(frozen=True)
+class AttentionCall(Fusion):
+    """`function(self, q, k, v, mask, ...)`, where the function may be from `ALL_ATTENTION_FUNCTIONS`."""
+
+    ops = ("call",)
+
+    mask: str
+
+    @classmethod
+    def match(cls, node: Node, scope: Scope) -> Finding | None:
+        if node.callee is None or not any(_is_looked_up(each, scope) for each in node.callee.sources()):
+            return None
+        given = node.syntax.args
+        masks = [*given[4:], *(each.value for each in node.syntax.keywords if each.arg == "attention_mask")]
+        if (
+            len(masks) != 1
+            or not isinstance(masks[0], ast.Name)
+            or any(isinstance(each, ast.Starred) for each in given)
+        ):
+            return Finding(KIND, reason="its attention function gets no mask, or a mask that it has computed")
+        implementation = attention_implementation(vars(scope.module).get("config"))
+        remark = (
+            _WHEN
+            if implementation in ("sdpa", None)
+            else f"only once attn_implementation is 'sdpa', not {implementation!r}"
+        )
+        return Finding(KIND, cls(node, masks[0].id), remark)
+
+    def rewrite(self, patch: Patch) -> None:
+        patch.replace_syntax(
+            self.node.syntax.func, f"{patch.name(attention_for)}(MODULE, ORIGINAL, {self.mask})"
+        )
+
+
+def _is_looked_up(node: Node, scope: Scope) -> bool:
+    """As in `table.get_interface(name, default)` and `table[name]`."""
+    owners = (
+        node.callee.args if node.op == "call" and node.callee else node.args if node.op == "getitem" else []
+    )
+    cls = type(scope.resolve(owners[0])) if owners else object
+    return cls.__name__ == "AttentionInterface" and cls.__module__.startswith("transformers.")
