@@ -23,8 +23,9 @@ from torch import Tensor
 from transformers import AutoConfig
 
 import polykernel
+from polykernel.measure.compare.batches import causal_batch
 from polykernel.measure.compare.contenders import Contender, with_compile, with_liger
-from polykernel.measure.compare.models import copy_sharing_weights, loss_of, random_model, trainable
+from polykernel.measure.compare.models import copy_sharing_weights, random_model, trainable
 from polykernel.measure.compare.phases import Timer
 from polykernel.measure.devices import release_memory
 from polykernel.measure.system import describe_system
@@ -73,7 +74,7 @@ def print_first_step(name: str) -> None:
     start = time.perf_counter()
     polykernel.kernelize(model)
     ready = time.perf_counter()
-    loss_of(model, tokens).backward()
+    causal_batch(tokens).loss(model).backward()
     torch.cuda.synchronize()
     print(json.dumps({"kernelize": ready - start, "step": time.perf_counter() - ready}))
 
@@ -84,7 +85,7 @@ def distances(contenders: dict[str, Contender], tokens: Tensor) -> dict[str, flo
 
     def gradients(contender: Contender) -> tuple[Tensor, ...]:
         with contender.active():
-            return torch.autograd.grad(loss_of(contender.model, tokens), parameters)
+            return torch.autograd.grad(causal_batch(tokens).loss(contender.model), parameters)
 
     def distance(found: tuple[Tensor, ...]) -> float:
         each = [(a.float() - b).norm() / b.float().norm() for a, b in zip(found, eager, strict=True)]
@@ -102,10 +103,10 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
         COMPILE: with_compile(copy_sharing_weights(model)),
         LIGER: with_liger(copy_sharing_weights(model)),
     }
-    found: dict[str, Any] = {"train": asdict(Timer(everyone, {}, seconds).training(tokens))}
+    found: dict[str, Any] = {"train": asdict(Timer(everyone, {}, seconds).training(causal_batch(tokens)))}
     release_memory(GPU)
     found["distances"] = distances(everyone, tokens)
-    small = (tokens[:batch, :length].contiguous() for batch, length in SMALL_BATCHES)
+    small = (causal_batch(tokens[:batch, :length].contiguous()) for batch, length in SMALL_BATCHES)
     found["small"] = [asdict(Timer(pair, {}, seconds / 16).training(batch)) for batch in small]
     found["decode"] = asdict(Timer(pair, {}, seconds).decoding(tokens[:1, :32], 16))
     return found

@@ -1,17 +1,22 @@
-"""Whether a kernelized model computes the loss and gradients of the untouched one."""
+"""Whether a kernelized model computes the loss, gradients or embeddings of the untouched one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..errors import MeasureError, is_out_of_memory, reason_of
-from .models import fp32_copy, loss_of, trainable
+from .batches import Batch
+from .configs import import_transformers
+from .models import fp32_copy, trainable, unwrapped
 from .results import Check
 
-FP32_LIMITS = 1e-4, 1e-3  # Of the loss and of the gradients.
+FP32_LIMIT, FP32_GRADIENT_LIMIT = 1e-4, 1e-3
 # A gradient this far below the typical one, such as a key bias's, is mostly rounding error.
 NEGLIGIBLE_GRADIENT = 1e-2
 
@@ -23,28 +28,64 @@ class Outcome:
     gradients: Sequence[Tensor]
 
 
-def check_agreement(
-    model: nn.Module, kernelized: nn.Module, tokens: Tensor, dtype: torch.dtype
+def check_training(
+    model: nn.Module, kernelized: nn.Module, batch: Batch, dtype: torch.dtype
 ) -> tuple[Check, Check]:
     """The loss and the gradients, against the untouched model in fp32."""
     half = dtype != torch.float32
+    with _blaming_the_model("take a training step"):
+        exact = _run(_checkpointed(fp32_copy(model)) if half else model, batch)
+        eager = _distances(_run(model, batch) if half else exact, exact, half)
+    if not all(map(math.isfinite, eager)):
+        raise MeasureError(f"the untouched model's loss or gradients are not finite in {dtype}")
+    ours = _distances(_run(kernelized, batch), exact, half)
+    return _check(ours[0], eager[0], FP32_LIMIT, half), _check(ours[1], eager[1], FP32_GRADIENT_LIMIT, half)
+
+
+@torch.no_grad()
+def check_embeddings(model: nn.Module, kernelized: nn.Module, batch: Batch, dtype: torch.dtype) -> Check:
+    """The last hidden states, against the untouched model in fp32."""
+
+    def embed(model: nn.Module) -> Tensor:
+        hidden: Tensor = model.eval()(**batch.inputs).last_hidden_state
+        return hidden[batch.judged].float()
+
+    def distance(found: Tensor) -> float:
+        return (_size(found - exact) / _size(exact)).item()
+
+    half = dtype != torch.float32
+    with _blaming_the_model("embed a batch"):
+        exact = embed(fp32_copy(model) if half else model)
+        eager = distance(embed(model) if half else exact)
+    if not math.isfinite(eager):
+        raise MeasureError(f"the untouched model's embeddings are not finite in {dtype}")
+    return _check(distance(embed(kernelized)), eager, FP32_LIMIT, half)
+
+
+def _check(distance: float, eager_distance: float, fp32_limit: float, half: bool) -> Check:
+    limit = 2 * eager_distance if half else fp32_limit
+    return Check(distance, eager_distance if half else None, limit, agrees=distance <= limit)
+
+
+@contextmanager
+def _blaming_the_model(action: str) -> Iterator[None]:
     try:
-        # One sequence at a time, so that fp32 needs no more memory for activations than the timed step does.
-        exact = _run(fp32_copy(model), tokens.split(1)) if half else _run(model, [tokens])
-        eager = _distances(_run(model, [tokens]) if half else exact, exact, half)
+        yield
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise MeasureError(f"the untouched model cannot take a training step: {reason_of(error)}") from None
-    if not all(map(math.isfinite, eager)):
-        raise MeasureError(f"the untouched model's loss or gradients are not finite in {dtype}")
-    ours = _distances(_run(kernelized, [tokens]), exact, half)
-    limits = [2 * distance for distance in eager] if half else FP32_LIMITS
-    loss, gradients = (
-        Check(distance, eager_distance if half else None, limit, agrees=distance <= limit)
-        for distance, eager_distance, limit in zip(ours, eager, limits, strict=True)
-    )
-    return loss, gradients
+        raise MeasureError(f"the untouched model cannot {action}: {reason_of(error)}") from None
+
+
+def _checkpointed(model: nn.Module) -> nn.Module:
+    """So that fp32 needs no more memory for activations than the timed step does.
+
+    transformers' own checkpointing works only in training mode, which would turn dropout on.
+    """
+    for module in model.modules():
+        if isinstance(module, import_transformers().GradientCheckpointingLayer):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    return model
 
 
 def _distances(outcome: Outcome, exact: Outcome, half: bool) -> tuple[float, float]:
@@ -56,25 +97,27 @@ def _distances(outcome: Outcome, exact: Outcome, half: bool) -> tuple[float, flo
     return loss.item(), (each.square().mean().sqrt() if half else each.max()).item()
 
 
-def _run(model: nn.Module, batches: Sequence[Tensor]) -> Outcome:
+def _run(model: nn.Module, batch: Batch) -> Outcome:
     model.eval()
     with torch.no_grad():
-        token_losses = torch.cat([_token_losses(model, batch) for batch in batches])
-    model.training = True  # The loss is made as in training, while every dropout below stays off.
-    losses = []
-    for batch in batches:
-        loss = loss_of(model, batch)
-        (loss / len(batches)).backward()
-        losses.append(loss.detach().float())
+        token_losses = _token_losses(model, batch)
+    # The loss is made as in training, while every dropout below stays off.
+    model.training = unwrapped(model).training = True
+    loss = batch.loss(model)
+    loss.backward()
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trainable(model)]
     model.zero_grad()
-    return Outcome(torch.stack(losses).mean(), token_losses, gradients)
+    return Outcome(loss.detach().float(), token_losses, gradients)
 
 
-def _token_losses(model: nn.Module, tokens: Tensor) -> Tensor:
-    logits = model(input_ids=tokens, use_cache=False).logits
-    rows = zip(logits[:, :-1], tokens[:, 1:], strict=True)
-    return torch.cat([nn.functional.cross_entropy(row.float(), ids, reduction="none") for row, ids in rows])
+def _token_losses(model: nn.Module, batch: Batch) -> Tensor:
+    """From a call without labels: reading the logits of one with labels makes later calls keep their pads."""
+    inputs = dict(batch.inputs)
+    if unwrapped(model).config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = batch.tokens
+    rows = zip(model(**inputs).logits, batch.tokens.roll(-1, 1), strict=True)
+    losses = [nn.functional.cross_entropy(row.float(), ids, reduction="none") for row, ids in rows]
+    return torch.stack(losses)[batch.judged]
 
 
 def _relative_distances(gradients: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:

@@ -11,13 +11,15 @@ from typing import Any
 
 from ..errors import MeasureError, one_line, require
 
+# SmolLM2's tied vocabulary, on layers small enough for two CPU cores.
 BUILT_IN_SHAPE = {
-    "hidden_size": 512,
-    "intermediate_size": 1408,
+    "hidden_size": 256,
+    "intermediate_size": 704,
     "num_hidden_layers": 4,
-    "num_attention_heads": 8,
+    "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "vocab_size": 4096,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
     "max_position_embeddings": 8192,
 }
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -50,35 +52,25 @@ def read_config(name: str) -> Any:
     return _parse(name, name, "is not a folder, and cannot be loaded from the Hub")
 
 
-def load_config(name: str | None) -> Any:
-    """Of a causal language model. With no name, the built-in Llama shape."""
-    transformers = import_transformers()
-    if name is None:
-        return transformers.LlamaConfig(**BUILT_IN_SHAPE)
-    config = read_config(name)
-    # transformers also offers causal heads for encoders and for the second half of a translator.
-    is_decoder = getattr(config, "is_decoder", False)
-    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or encoder or config.is_encoder_decoder:
-        raise MeasureError(f"{name!r} is a {config.model_type} model, not a causal language model")
-    return config
+def read_settings(path: Path, key: str) -> dict[str, Any]:
+    """A JSON object that has a value for `key`."""
+    try:
+        settings = json.loads(path.read_bytes())  # Given bytes, json sees through a byte order mark.
+    except (OSError, ValueError) as error:
+        raise MeasureError(f"cannot read {str(path)!r}: {one_line(error)}") from None
+    if not isinstance(settings, dict) or not settings.get(key):
+        raise MeasureError(f"{str(path)!r} names no {key}")
+    return settings
 
 
-def max_positions(config: Any) -> int | None:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
+def text_config(config: Any) -> Any:
+    return config.get_text_config(decoder=True) if config.is_encoder_decoder else config.get_text_config()
 
 
 def _from_folder(name: str) -> Any:
-    path = Path(name, "config.json")
-    try:
-        settings = json.loads(path.read_bytes())  # Given bytes, json sees through a byte order mark.
-    except FileNotFoundError:
-        raise MeasureError(f"{name!r} has no config.json; give a folder made by save_pretrained") from None
-    except (OSError, ValueError) as error:
-        raise MeasureError(f"cannot read {str(path)!r}: {one_line(error)}") from None
-    if not isinstance(settings, dict) or "model_type" not in settings:
-        raise MeasureError(f"{str(path)!r} names no model_type")
+    if not (path := Path(name, "config.json")).exists():
+        raise MeasureError(f"{name!r} has no config.json; give a folder made by save_pretrained")
+    settings = read_settings(path, "model_type")
     with TemporaryDirectory() as clean:
         Path(clean, "config.json").write_text(json.dumps(settings), encoding="utf-8")
         return _parse(clean, name, "has a config.json that transformers rejects")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..errors import MeasureError, require
+from .models import unwrapped
 from .patches import isolate
 
 RECOMPILE_LIMIT = 32
@@ -23,14 +24,16 @@ class Contender:
     compiled: bool = False
 
 
-def with_compile(model: Any) -> Contender:
-    """Compile each decoder layer and the loss function, in place."""
+def with_compile(model: nn.Module) -> Contender:
+    """Compile each encoder or decoder layer and the loss function, in place."""
     from ..._compat.dynamo_config import dynamo_config
 
     torch.compiler.reset()
-    for layer in decoder_layers(model):
-        layer.compile()
-    model.loss_function = torch.compile(model.loss_function)
+    inner = unwrapped(model)
+    for stack in (inner.get_encoder(), inner.get_decoder()) if inner.config.is_encoder_decoder else (inner,):
+        for layer in decoder_layers(stack):
+            layer.compile()
+    inner.loss_function = torch.compile(inner.loss_function)
     # Layers that differ only in their index share one graph. Too many graphs is a failure, not eager's time.
     settings = {
         "allow_unspec_int_on_nn_module": True,
@@ -40,12 +43,13 @@ def with_compile(model: Any) -> Contender:
     return Contender(model, partial(dynamo_config.patch, settings), compiled=True)
 
 
-def with_liger(model: Any) -> Contender:
+def with_liger(model: nn.Module) -> Contender:
     """Apply Liger's default kernels, in place."""
     liger = require("liger_kernel.transformers.monkey_patch", "liger-kernel", "this rival")
-    if not (apply := liger.MODEL_TYPE_TO_APPLY_LIGER_FN.get(model.config.model_type)):
-        raise MeasureError(f"Liger has no kernels for {model.config.model_type} models")
-    return Contender(model, isolate(model, partial(apply, model=model)))
+    inner = unwrapped(model)
+    if not (apply := liger.MODEL_TYPE_TO_APPLY_LIGER_FN.get(inner.config.model_type)):
+        raise MeasureError(f"Liger has no kernels for {inner.config.model_type} models")
+    return Contender(model, isolate(model, partial(apply, model=inner)))
 
 
 def decoder_layers(model: nn.Module) -> nn.ModuleList:

@@ -4,25 +4,31 @@ import copy
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import MeasureError, one_line, reason_of
 from ..timing import Progress
 from .configs import import_transformers
+from .tasks import Task, auto_class
 
 PERTURBATION = 0.1
 
 
 def pretrained_model(
-    name: str, config: Any, device: torch.device, dtype: torch.dtype, progress: Progress
+    name: str,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    progress: Progress,
+    task: Task = Task.CAUSAL_LM,
 ) -> nn.Module:
-    transformers = import_transformers()
+    transformers, automatic = import_transformers(), auto_class(task, config)
     options = {}
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
         progress("decoding the MXFP4 experts, for which eager has no code")
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading = automatic.from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -42,13 +48,14 @@ def pretrained_model(
     return cast(nn.Module, model).to(device)
 
 
-def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def random_model(
+    config: Any, device: torch.device, dtype: torch.dtype, task: Task = Task.CAUSAL_LM
+) -> nn.Module:
+    automatic = auto_class(task, config)
     torch.manual_seed(0)
     try:
         with device:
-            model: nn.Module = import_transformers().AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=False
-            )
+            model: nn.Module = automatic.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:
         raise MeasureError(f"cannot build a model from this config: {reason_of(error)}") from None
     # Norm weights start as ones and biases as zeros, which would hide a kernel that ignores them.
@@ -72,9 +79,9 @@ def fp32_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, widened).float()
 
 
-def loss_of(model: nn.Module, tokens: Tensor) -> Tensor:
-    loss: Tensor = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-    return loss
+def unwrapped(model: nn.Module) -> Any:
+    """The transformers model inside PEFT's."""
+    return cast(Any, model).get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:

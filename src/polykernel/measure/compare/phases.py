@@ -1,4 +1,4 @@
-"""Timing a training step, which has no optimizer, and greedy decoding, in which each has its own cache."""
+"""Timing a training step, a forward pass, and greedy decoding, in which each contender has its own cache."""
 
 import inspect
 import math
@@ -15,11 +15,12 @@ from torch import Tensor
 
 from ..memory import peak_bytes
 from ..timing import EAGER, OURS, Call, Progress, RoundRobin, silent, throttled, wall_seconds
+from .batches import Batch
 from .contenders import Contender
-from .models import loss_of, trainable, weight_bytes
+from .models import trainable, unwrapped, weight_bytes
 from .results import Decoding, Phase, Result, Training
 
-TRAINING_ROUNDS, MIN_DECODING_ROUNDS = (6, 60), 16
+BATCH_ROUNDS, MIN_DECODING_ROUNDS = (6, 60), 16
 WARM_UP_TOKENS = 4  # Enough for a compiler to see that the cache's length varies.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # By model, and by version of transformers.
 
@@ -31,10 +32,16 @@ class Decoder:
         self.tokens: list[Tensor] = []
         self._model, self._input = contender.model, prompt
         self._arguments: dict[str, Any] = {"use_cache": True}
-        if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+        self._input_name, inner = "input_ids", unwrapped(self._model)
+        if "logits_to_keep" in inspect.signature(inner.forward).parameters:
             self._arguments["logits_to_keep"] = 1
+        if inner.config.is_encoder_decoder:
+            start = getattr(inner.config, "decoder_start_token_id", None) or 0
+            self._input_name, self._input = "decoder_input_ids", prompt.new_full((1, 1), start)
         # The prompt is not timed, and so is not worth compiling for.
         with torch.compiler.set_stance("force_eager") if contender.compiled else nullcontext():
+            if inner.config.is_encoder_decoder:
+                self._arguments["encoder_outputs"] = inner.get_encoder()(input_ids=prompt)
             self.step()
         for cache in self._arguments.values():
             if contender.compiled and hasattr(type(cache), "update"):
@@ -42,7 +49,7 @@ class Decoder:
                 cache.update = torch.compiler.disable(partial(type(cache).update, weakref.proxy(cache)))
 
     def step(self) -> None:
-        output = self._model(input_ids=self._input, **self._arguments)
+        output = self._model(**{self._input_name: self._input}, **self._arguments)
         token = output.logits[:, -1:].argmax(-1)
         self.tokens.append(token)
         cache = {name: value for name, value in output.items() if name in CACHE_ARGUMENTS}
@@ -59,17 +66,28 @@ class Timer:
     seconds: float
     progress: Progress = silent
 
-    def training(self, tokens: Tensor) -> Training:
+    def training(self, batch: Batch, optimizer: bool = False) -> Training:
         parameters = trainable(self.contenders[EAGER].model)
+        # A rate of zero takes the same work, and leaves the shared weights as they were checked.
+        adamw = torch.optim.AdamW(parameters, lr=0.0, fused=True) if optimizer else None
 
         def step(contender: Contender) -> object:
-            return torch.autograd.grad(loss_of(contender.model, tokens), parameters, allow_unused=True)
+            if adamw is None:
+                return torch.autograd.grad(batch.loss(contender.model), parameters, allow_unused=True)
+            try:
+                batch.loss(contender.model).backward()
+                torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+                return adamw.step()
+            finally:
+                adamw.zero_grad()
 
-        def start(name: str) -> Call:
-            return partial(step, self.contenders[name])
+        moments = 2 * sum(parameter.nbytes for parameter in parameters) if optimizer else 0
+        phase = self._time_batch("training", batch, step, moments)
+        return Training(**vars(phase), batch=batch.tokens.shape[0], length=batch.tokens.shape[1])
 
-        phase = self._time("training", tokens, step, start, *TRAINING_ROUNDS)
-        return Training(**vars(phase), batch=tokens.shape[0], length=tokens.shape[1])
+    def forward(self, batch: Batch) -> Phase:
+        with torch.no_grad():
+            return self._time_batch("forward", batch, lambda contender: contender.model(**batch.inputs))
 
     def decoding(self, prompt: Tensor, steps: int) -> Decoding:
         decoders: dict[str, Decoder] = {}
@@ -84,7 +102,7 @@ class Timer:
             return decoders[name].step
 
         with torch.no_grad():
-            phase = self._time("decoding", prompt[:, :1], warm_up, start, MIN_DECODING_ROUNDS, steps)
+            phase = self._time("decoding", prompt.device, 1, warm_up, start, (MIN_DECODING_ROUNDS, steps))
         same = torch.cat(decoders[OURS].tokens) == torch.cat(decoders[EAGER].tokens)
         return Decoding(
             **vars(phase),
@@ -94,23 +112,34 @@ class Timer:
             same_tokens=bool(same.all()),
         )
 
+    def _time_batch(
+        self, phase: str, batch: Batch, step: Callable[[Contender], object], state_bytes: int = 0
+    ) -> Phase:
+        def start(name: str) -> Call:
+            return partial(step, self.contenders[name])
+
+        return self._time(
+            phase, batch.tokens.device, batch.real_tokens, step, start, BATCH_ROUNDS, state_bytes
+        )
+
     def _time(
         self,
         phase: str,
-        tokens: Tensor,
+        device: torch.device,
+        tokens: int,
         warm_up: Callable[[Contender], object],
         start: Callable[[str], Call],
-        min_rounds: int,
-        max_rounds: int,
+        round_limits: tuple[int, int],
+        state_bytes: int = 0,
     ) -> Phase:
-        """`start` gives a contender's step, each call of which takes as many as `tokens`."""
+        """`start` gives a contender's step, each call of which takes so many `tokens`."""
         rounds, peaks, steps, untimed = RoundRobin(EAGER, OURS), {}, {}, {}
         for name, contender in self.contenders.items():
             self.progress(f"{phase}: {'compiling' if contender.compiled else f'warming up {name}'}")
             contender.model.train(phase == "training")
             with rounds.attempt(name), contender.active():
                 warm_up(contender)
-                peaks[name] = peak_bytes(partial(warm_up, contender), tokens.device)
+                peaks[name] = peak_bytes(partial(warm_up, contender), device)
                 # cuDNN takes 50 ms to plan attention for each new length, so a second decoder goes ahead.
                 if phase == "decoding":
                     untimed[name] = start(name)
@@ -119,7 +148,7 @@ class Timer:
 
         def timed(name: str) -> float:
             with self.contenders[name].active():
-                return wall_seconds(steps[name], 1, tokens.device)
+                return wall_seconds(steps[name], 1, device)
 
         def begin_round(number: int) -> None:
             announce(number)
@@ -128,9 +157,9 @@ class Timer:
                     untimed[name]()
 
         timers = {name: partial(timed, name) for name in steps}
-        times = rounds.run(timers, min_rounds, max_rounds, self.seconds, begin_round)
+        times = rounds.run(timers, *round_limits, self.seconds, begin_round)
         weights = weight_bytes(self.contenders[EAGER].model)
-        results = results_of(times, peaks, tokens=tokens.numel(), weights=weights)
+        results = results_of(times, peaks, tokens=tokens, weights=weights + state_bytes)
         return Phase(results[OURS].speedup, len(times[OURS]), results, {**self.failures, **rounds.failures})
 
 

@@ -18,6 +18,24 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Job:
+    """The batch that is checked and timed."""
+
+    name: str
+    """full, padded or packed."""
+    task: str
+    """causal LM, masked LM, seq2seq or embedding."""
+    batch: int
+    length: int
+    lengths: list[list[int]]
+    """Of each row's sequences."""
+    real_share: float
+    """Of the positions. The others are padding."""
+    unpad: bool
+    optimizer: bool
+
+
+@dataclass(frozen=True)
 class Check:
     """Relative distances from the untouched model in fp32."""
 
@@ -34,11 +52,12 @@ class Result:
 
     seconds: float
     tokens_per_second: float
+    """Without the padding."""
     speedup: float
     """Over eager: the median of the rounds' ratios."""
     speedup_interval: tuple[float, float]
     peak_bytes: int | None
-    """With the weights."""
+    """With the weights, and any optimizer's state."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +86,14 @@ class Decoding(Phase):
 
 @dataclass(frozen=True)
 class Comparison:
+    """The checks and phases that the task lacks are None."""
+
     format: int
     agrees: bool
     system: System
     model: str
+    base_model: str | None
+    """If `model` is an adapter."""
     architecture: str
     parameters: int
     random_weights: bool
@@ -78,7 +101,10 @@ class Comparison:
     backends: list[str]
     replaced: list[Group]
     skipped: list[Group]
-    loss: Check
-    gradients: Check
-    train: Training
-    decode: Decoding
+    job: Job
+    loss: Check | None = None
+    gradients: Check | None = None
+    embeddings: Check | None = None
+    train: Training | None = None
+    forward: Phase | None = None
+    decode: Decoding | None = None
