@@ -87,7 +87,7 @@ def _examine_batches(result, model, untouched, inputs, batches):
             result.errors[kind + ", checkpointed" * checkpoints] = _fp32_error(_step(model, batch), expected)
     found = polykernel.report(model)
     entry = next((e for e in (*found.replaced, *found.skipped) if (e.kind, e.path) == ("padding", "")), None)
-    result.drops_padding = entry is not None and entry.calls > 0 and not entry.fallbacks
+    result.drops_padding = entry is not None and entry.calls > 0
     if not result.drops_padding:
         result.why_padding_stays = next(iter(entry.fallbacks), entry.reason) if entry else "it takes no mask"
 

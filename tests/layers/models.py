@@ -55,6 +55,13 @@ def causal_lm(model_type, layers=2, **options):
     )
 
 
+def encoder(model_type="bert", **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=64, pad_token_id=0, **sizes, **options)
+    return transformers.AutoModelForMaskedLM.from_config(config).eval()
+
+
 _MIXTURES = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 24},

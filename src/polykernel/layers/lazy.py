@@ -1,6 +1,7 @@
 """A tensor that stands for another, which is made when any code first reads it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -52,13 +53,17 @@ class Lazy(Tensor):
 
     # Compiled code breaks its graph here. Where it may not, it takes the values as its input.
 
+    @cached_property
+    def detached(self) -> Tensor:
+        return self.value.detach()
+
     @subclasses.OnlyForFullGraphs
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["value"], None
+        return ["detached"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
-        return inner["value"]
+        return inner["detached"]
 
     @classmethod
     @subclasses.inline_only

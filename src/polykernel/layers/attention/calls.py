@@ -119,14 +119,15 @@ def _is_read(function: Any, name: str, value: object) -> bool:
 
 def _by_documents(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    first, *others = layout.parts or ()
-    output = _of_part(first, q, k, v, scale)
+    assert layout.parts
+    first, *others = layout.parts
+    output: Tensor = _of_part(first, q, k, v, scale)
     if first.query_index is not None:
         output = scatter(output, first.query_index, (len(q),))
     for part in others:
         assert part.query_index is not None
         output = output.index_copy_(0, part.query_index, _of_part(part, q, k, v, scale))
-    return output.unflatten(0, (query.shape[0], -1)).contiguous()
+    return output.contiguous().view(query.shape[0], -1, *output.shape[1:])
 
 
 def _of_part(part: Part, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:

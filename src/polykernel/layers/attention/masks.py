@@ -1,12 +1,10 @@
 """What stands in for transformers' mask functions: a mask that is dense only if some code reads it."""
 
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
-from itertools import product
-from types import BuiltinFunctionType, SimpleNamespace
+from functools import cached_property, partial
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -15,30 +13,18 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ..._compat import subclasses
-from ..._compat.attention import IMPLEMENTATION, attention_implementation
+from ..._compat.attention import attention_implementation
 from ..._compat.modes import has_function_modes
 from ..._compat.modules import is_compiled
 from ...ops.attention.documents import Visibility
 from ...ops.loss.loop import may_wait
 from ...runtime import backends
 from ..calls import replayed
+from ..decorators import redecorated, wrapper_chain
 from ..lazy import Lazy
 from .layout import Layout
 from .packing import Packing
-
-_MASKING = "transformers.masking_utils"
-_FUNCTIONS = {
-    f"create_{window}{kind}_mask"
-    for window in ("", "sliding_window_")
-    for kind in ("causal", "bidirectional")
-}
-# Their arguments, by all the names that they have had. Any other one means another kind of mask.
-_ROLES = {
-    **{name: name for name in ("config", "attention_mask", "position_ids", "cache_position", "layer_idx")},
-    **dict.fromkeys(("inputs_embeds", "input_embeds"), "embeds"),
-    **dict.fromkeys(("cache", "past_key_values"), "cache"),
-}
-_PROBE_WINDOW = 3
+from .recognition import FOR_ALL_LAYERS, ROLES, document_starts, is_dynamic_cache, is_mask_function, rule_of
 
 
 @dataclass(eq=False)
@@ -106,12 +92,6 @@ def meaning_of(mask: object) -> Meaning | None:
     return mask.meaning if type(mask) is Mask and mask.made is None else None
 
 
-def is_mask_function(function: object) -> bool:
-    home = getattr(function, "__globals__", {}).get("__name__", "")  # A patch may have copied the others.
-    names = (getattr(function, name, None) for name in ("__module__", "__name__"))
-    return next(names) == _MASKING and next(names) in _FUNCTIONS and home.startswith("transformers.")
-
-
 def mask_function_for(module: nn.Module, function: Any, copies: dict[int, Any]) -> Any:
     """What to call in place of `function`. `copies` lasts for one call of the module's forward."""
     return function if is_compiling() else partial(_create, module, function, copies)
@@ -126,39 +106,56 @@ def can_skip_masks(mask: Tensor) -> bool:
 
 
 def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: Any, **kwargs: Any) -> Any:
-    given = {_ROLES.get(name): value for name, value in kwargs.items() if value is not None}
-    if args or None in given or not _is_first_pass(given):
+    given = {ROLES.get(name): value for name, value in kwargs.items() if value is not None}
+    if args or None in given or not _is_first_pass(given) or not is_mask_function(function):
         return function(*args, **kwargs)
-    embeds, mask, positions = given["embeds"], given.get("attention_mask"), given.get("position_ids")
-    is_current = CURRENT.batch is not None and CURRENT.batch.attention_mask is mask
-    batch = replayed(module, "batch", CURRENT.batch if is_current else None)
-    drops, implementation = (
-        batch is not None and batch.packing is not None,
-        attention_implementation(given.get("config")),
+    if function.__name__ == FOR_ALL_LAYERS:
+        return _with_stand_ins(function, partial(mask_function_for, module, copies=copies))(**kwargs)
+    embeds, mask = given["embeds"], given.get("attention_mask")
+    batch = replayed(module, "batch", _batch_of(mask))
+    drops = batch is not None and batch.packing is not None
+    implementation = attention_implementation(given.get("config")) or ""
+    is_served = (
+        implementation in ("sdpa", "eager") if drops else implementation == "sdpa" and can_skip_masks(embeds)
     )
-    is_served = implementation == "sdpa" or (drops and implementation == "eager")
-    if not is_served or not (drops or can_skip_masks(embeds)) or not is_mask_function(function):
+    rule = rule_of(function, kwargs, implementation) if is_served else None
+    if rule is None or ("cache_position" in given and not _counts_from_zero(given["cache_position"])):
         return function(**kwargs)
-    roles = tuple((name, value is not None) for name, value in kwargs.items())
-    builder = sys.modules[_MASKING].ALL_MASK_ATTENTION_FUNCTIONS[implementation]
-    found = _recognize(function, builder, implementation, getattr(given["config"], "is_causal", True), roles)
-    if found is None or ("cache_position" in given and not _counts_from_zero(given["cache_position"])):
-        return function(**kwargs)
-    (causal, window), separates = found
-    if window is not None:
-        if type(size := getattr(given["config"], "sliding_window", None)) is not int or size < 1:
-            return function(**kwargs)
-        window = size + window - _PROBE_WINDOW if size + window - _PROBE_WINDOW < embeds.shape[1] else None
-    real, starts = _on_host(embeds.shape[:2], mask, positions if separates else None, batch, copies)
-    if window is None and starts is None and real.all():  # transformers need not wait to find the same.
-        return function(
-            **kwargs | {name: None for name in ("attention_mask", "position_ids") if name in kwargs}
-        )
-    dtype = torch.bool if implementation == "sdpa" else embeds.dtype
-    layout = Layout(real, starts, Visibility(causal, window), dtype, embeds.device)
+    sees = rule.sees if (rule.sees.window or 0) < embeds.shape[1] else Visibility(rule.sees.causal)
+    positions = given.get("position_ids") if rule.separates else None
+    real, starts = _on_host(embeds.shape[:2], mask, positions, batch, copies)
+    if sees.window is None and starts is None and real.all():  # transformers need not wait to find the same.
+        return function(**kwargs | dict.fromkeys(kwargs.keys() & {"attention_mask", "position_ids"}))
+    layout = Layout(
+        real, starts, sees, torch.bool if implementation == "sdpa" else embeds.dtype, embeds.device
+    )
     if not drops and any(map(is_compiled, module.modules())):  # It would break their graphs.
         return layout.dense
     return Mask.of(Meaning(layout, batch if drops else None))
+
+
+def _with_stand_ins(decorated: Any, stand_in: Callable[[Any], Any]) -> Any:
+    """A copy of a function that finds mask functions among its globals, or in a table there."""
+
+    def replaced(value: Any) -> Any:
+        if type(value) is dict:
+            return {name: replaced(each) for name, each in value.items()}
+        return stand_in(value) if is_mask_function(value) else value
+
+    function = wrapper_chain(decorated)[-1]
+    names = function.__globals__
+    used = {name: replaced(names[name]) for name in function.__code__.co_names if name in names}
+    copy = FunctionType(function.__code__, names | used, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return redecorated(decorated, copy)
+
+
+def _batch_of(mask: Tensor | None) -> Batch | None:
+    """The current one, if this is its mask or a view that is just like it."""
+    if (batch := CURRENT.batch) is None or mask is None:
+        return None
+    ours, theirs = ((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (mask, batch.attention_mask))
+    return batch if ours == theirs else None
 
 
 def _is_first_pass(given: dict[Any, Any]) -> bool:
@@ -176,10 +173,6 @@ def _is_first_pass(given: dict[Any, Any]) -> bool:
     ):
         return False
     return cache is None or (is_dynamic_cache(cache) and cache.get_seq_length(given.get("layer_idx", 0)) == 0)
-
-
-def is_dynamic_cache(value: object) -> bool:
-    return type(value) is sys.modules["transformers.cache_utils"].DynamicCache
 
 
 def _counts_from_zero(positions: Tensor) -> bool:
@@ -203,50 +196,5 @@ def _on_host(
     if mask is not None:
         return batch.real if batch is not None else copy(mask, lambda host: host != 0), None
     real = torch.ones(*shape, dtype=torch.bool, device="cpu")
-    starts = None if positions is None else copy(positions, _starts).expand(*shape)
+    starts = None if positions is None else copy(positions, document_starts).expand(*shape)
     return real, starts if starts is not None and starts[:, 1:].any() else None
-
-
-def _starts(positions: Tensor) -> Tensor:
-    return functional.pad(positions.diff() != 1, (1, 0), value=True)
-
-
-@lru_cache(maxsize=64)
-def _recognize(
-    function: Any, builder: Any, implementation: str, is_causal: Any, roles: tuple[tuple[str, bool], ...]
-) -> tuple[Visibility, bool] | None:
-    """What a mask function makes of such arguments, by its numbers, and whether positions part documents."""
-    if builder.__module__ != _MASKING:
-        return None
-    with subclasses.isolated(), torch.device("cpu"):
-        real = torch.tensor([[1] * 9, [1] * 6 + [0] * 3, [0, 0, 1, 1, 0, 1, 1, 1, 1]], device="cpu")
-        positions = torch.tensor(
-            [[*range(9)], [0, 1, 2, 3, 4, 5, 0, 0, 1], [3, 4, 7, 8, 9, 10, 11, 11, 2]], device="cpu"
-        )
-        samples = {
-            "config": SimpleNamespace(
-                is_causal=is_causal, sliding_window=_PROBE_WINDOW, **{IMPLEMENTATION: implementation}
-            ),
-            "embeds": torch.zeros(3, 9, 1, dtype=torch.float32, device="cpu"),
-            "attention_mask": real,
-            "position_ids": positions,
-            "cache_position": positions[0],
-            "cache": sys.modules["transformers.cache_utils"].DynamicCache(),
-            "layer_idx": 0,
-        }
-        try:
-            dense = function(
-                **{name: samples[_ROLES[name]] if is_given else None for name, is_given in roles}
-            )
-        except (AttributeError, TypeError, ValueError, IndexError):
-            return None
-        has_mask = ("attention_mask", True) in roles
-        real = real != 0 if has_mask else torch.ones_like(real, dtype=torch.bool)
-        dtype = torch.bool if implementation == "sdpa" else torch.float32
-        windows = None, _PROBE_WINDOW, _PROBE_WINDOW + 1
-        for causal, window, separates in product((True, False), windows, {False, not has_mask}):
-            sees, starts = Visibility(causal, window), _starts(positions) if separates else None
-            ours = Layout(real, starts, sees, dtype, real.device).dense
-            if isinstance(dense, Tensor) and dense.dtype == dtype and torch.equal(dense, ours):
-                return sees, separates
-    return None

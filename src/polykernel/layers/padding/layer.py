@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._compat.autograd import saved_tensors_hooks
-from ..attention.masks import Mask, Meaning, is_dynamic_cache, meaning_of
+from ..attention.masks import Mask, Meaning, meaning_of
 from ..attention.packing import Packing
+from ..attention.recognition import is_dynamic_cache
 from ..calls import replayed
+from .arguments import PASSED_ON
 
 
 class Form(NamedTuple):
@@ -54,7 +57,10 @@ class Drop:
 
 
 def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[int | str, Tensor]]:
-    for name, value in (*enumerate(args), *kwargs.items()):
+    named: Iterator[tuple[Any, Any]] = (
+        (name, value) for name, value in kwargs.items() if not name.startswith(PASSED_ON)
+    )
+    for name, value in chain(enumerate(args), named):
         for each in value if type(value) is tuple else (value,):
             if isinstance(each, Tensor):
                 yield name, each
@@ -117,7 +123,8 @@ def _run_packed(
         is_packed = is_hidden and value.shape[hidden.axis - 1 : hidden.axis + 1] == (1, packing.count)
         return packing.unpack(value, hidden.axis) if is_packed else value
 
-    args, kwargs = [*map(pack, args)], {name: pack(value) for name, value in kwargs.items()}
+    args = [*map(pack, args)]
+    kwargs = {name: value if name.startswith(PASSED_ON) else pack(value) for name, value in kwargs.items()}
     with packing.running(in_layer=True), _PaddedDropout(packing, drop) if drop.has_dropout else nullcontext():
         result = forward(layer, *args, **kwargs)
     return type(result)(map(unpack, result)) if type(result) in (tuple, list) else unpack(result)

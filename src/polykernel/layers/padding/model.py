@@ -17,30 +17,23 @@ from ..attention.layout import blind_queries_give_zeros
 from ..attention.masks import CURRENT, Batch, can_skip_masks
 from ..attention.packing import Packing
 from ..calls import count_call, count_fallback, latest_fallbacks, replayed
-from ..logits import NO_LABELS
 from ..record import Record
+from .arguments import CallForm, form_of, is_per_token, usual_form
 from .layer import Drop
 from .logits import Dropped, Rerun, unpadded_logits
 from .positions import IGNORED, kept_positions
-from .proof import CallForm, Proof, prove
+from .proof import Proof, prove
 from .survey import obstacle, obstacle_in_layers, settings_of
 
 KIND = "padding"
 
 _READ = "the program reads the logits, which must then be right at the pads too; unpad=True gives zeros there"
 _TRACED = "torch was traced or patched, or the reference backend was forced"
-_CACHE = "the call asked for a cache"
 _ALL_NEEDED = "every position was real or had a label"
 _UNSEEN = "the layers did not get the call's mask, or got other arguments than in the proof"
 _RESTLESS = "its settings keep changing, and each change needs a new proof"
 _MOST_PROOFS = 32
 _STATES = ("hidden_states", "encoder_hidden_states")  # Outputs that the proof does not ask for.
-# The tensors that the proof passes too, and those that are used up before the layers or by the loss.
-_PROVEN = {"input_ids", "inputs_embeds", "labels", "position_ids", "token_type_ids", "decoder_input_ids"}
-_BESIDE = (
-    *("attention_mask", "num_items_in_batch", "shift_labels", "cache_position", "decoder_attention_mask"),
-    *("pixel_", "image_", "video_", "second_per_grid", "mm_token_type_ids", "input_features", "feature_"),
-)
 
 
 class _Deciding(threading.local):
@@ -63,9 +56,9 @@ def _decided(batch: Batch | None) -> Iterator[None]:
 
 def deciding(forward: Callable[..., Any]) -> Callable[..., Any]:
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    names = [name for name, each in inspect.signature(forward).parameters.items() if each.kind in positional][
-        1:
-    ]
+    _, *names = (
+        name for name, each in inspect.signature(forward).parameters.items() if each.kind in positional
+    )
 
     def decide(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -83,12 +76,8 @@ def why_kept(model: nn.Module, record: Record) -> str | None:
     """Why the model's usual call keeps its pads, if it does."""
     if (reason := latest_fallbacks(model).get(KIND)) or record.total(KIND):
         return reason
-    zeroes = _zeroes(record)
-    is_seq2seq = getattr(model.config, "is_encoder_decoder", False)
-    if is_seq2seq and not zeroes:
-        return "its outputs have the encoder's states; pass unpad=True"
-    tensors = frozenset({"input_ids", *["labels"] * (not zeroes), *["decoder_input_ids"] * is_seq2seq})
-    found = _proof(model, record, [*model.modules()], CallForm(tensors, frozenset(), zeroes))
+    form = usual_form(model.config, _zeroes(record))
+    found = form if isinstance(form, str) else _proof(model, record, [*model.modules()], form)
     return found if isinstance(found, str) else None
 
 
@@ -106,11 +95,8 @@ def _call(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any
             count_fallback(model, KIND, proof)
         with _decided(batch):
             return forward(model, **given)
-    is_dict = (
-        getattr(model.config, "return_dict", True)
-        if given.get("return_dict") is None
-        else given["return_dict"]
-    )
+    if (is_dict := given.get("return_dict")) is None:
+        is_dict = getattr(model.config, "return_dict", True)
     given = given if is_dict else given | {"return_dict": True}
     rerun = None if _zeroes(record) else _rerun(forward, model, given, proof)
     with _decided(batch):
@@ -118,12 +104,12 @@ def _call(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any
     batch.drop.packed.clear()
     if not batch.drop.has_run:
         count_fallback(model, KIND, _UNSEEN)
-    elif rerun is None:
-        count_call(model, KIND)
+        return output if is_dict else output.to_tuple()
+    count_call(model, KIND)
+    if rerun is None:
         for name in [name for name in output if name in proof.outputs or name in _STATES]:
             output[name] = _zeroed(output[name], ~batch.real)
     else:
-        count_call(model, KIND)
         dropped = Dropped(~batch.packing.kept, rerun, partial(_note_read, record, model.training))
         for name in proof.outputs:
             output[name] = unpadded_logits(output[name], dropped)
@@ -134,61 +120,18 @@ def _decide(
     model: nn.Module, record: Record, given: dict[str, Any]
 ) -> tuple[Batch | None, Proof | str | None]:
     """The batch if it has been read; and the proof, or else any reason why its pads stay."""
-    if isinstance(form := _form_of(model, record, given, _zeroes(record)), str):
+    if isinstance(form := form_of(model.config, given, _zeroes(record)), str):
         return None, form
-    mask = given["attention_mask"]
-    labels = [
-        given[name]
-        for name in ("labels", "shift_labels")
-        if _is_like(given.get(name), mask) and "labels" in form.tensors
-    ]
+    if model.training in record.logits_read_in:
+        return None, _READ
+    if not can_skip_masks(mask := given["attention_mask"]):
+        return None, _TRACED
+    names = ("labels", "shift_labels") if "labels" in form.tensors else ()
+    labels = [given[name] for name in names if is_per_token(given.get(name), mask)]
     flags = [mask != 0, *((each != IGNORED).to(mask.device, non_blocking=not mask.is_cpu) for each in labels)]
     real, *labelled = torch.stack(flags).cpu()  # The one wait for the device, before any work is queued.
     batch = Batch(mask, real)
     return batch, None if real.all() else _prepare(model, record, form, batch, labelled)
-
-
-def _is_like(labels: object, mask: Tensor) -> bool:
-    return type(labels) is Tensor and labels.shape == mask.shape and not labels.is_floating_point()
-
-
-def _form_of(model: nn.Module, record: Record, given: dict[str, Any], zeroes: bool) -> CallForm | str:
-    """What can be told from the arguments alone, with no wait."""
-    mask = given["attention_mask"]
-    if not zeroes and given.get("labels") is None:
-        return NO_LABELS
-    if type(mask) is not Tensor or mask.dim() != 2:
-        return "its mask was not [rows, length]"
-    has_labels = _is_like(given.get("labels"), mask)
-    if not zeroes and (not has_labels or getattr(model.config, "is_encoder_decoder", False)):
-        return "its labels were not one for each input token; pass unpad=True"
-    if not zeroes and model.training in record.logits_read_in:
-        return _READ
-    if given.get("use_cache") and not zeroes:
-        return _CACHE
-    tensors, options = set(), set()
-    for name, value in given.items():
-        if name.startswith("output_") or name == "return_dict" or value is None or name.startswith(_BESIDE):
-            continue
-        if isinstance(value, Tensor) and name in _PROVEN:
-            tensors.add(name)
-        elif type(value) in (bool, str) or (name == "logits_to_keep" and value == 0 and type(value) is int):
-            options.add((name, value))
-        else:
-            return _CACHE if hasattr(value, "get_seq_length") else f"the call had {name}"
-    for name in ("output_hidden_states",) * (not zeroes) + ("output_attentions", "output_router_logits"):
-        configs = model.config, model.config.get_text_config()
-        if (
-            any(getattr(each, name, None) for each in configs)
-            if given.get(name) is None
-            else given[name] is not False
-        ):
-            return f"the call had {name}"
-    if not can_skip_masks(mask):
-        return _TRACED
-    if getattr(model.config, "is_encoder_decoder", False):
-        tensors, has_labels = tensors | {"decoder_input_ids"}, False
-    return CallForm(frozenset(tensors if has_labels else tensors - {"labels"}), frozenset(options), zeroes)
 
 
 def _prepare(

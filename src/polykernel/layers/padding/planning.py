@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from ..binding import free_slot, why_no_slot
+from ..decorators import wrapper_chain
 from ..mapping import Request
 from ..record import Outcome, Record
 from ..rewrite import Wrapper
 from ..rewrite.attention import AttentionCall, MaskFunction
-from ..rewrite.rebuild import wrapper_chain
 from .layer import without_padding
 from .model import KIND, deciding
 

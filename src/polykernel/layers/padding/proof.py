@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +19,10 @@ from ..._compat.modes import TorchDispatchMode
 from ..._compat.modules import own_buffers
 from ..._compat.versions import version_of
 from ...recognize.formulas import Refusal
-from ..attention.masks import CURRENT, Batch, Mask, is_dynamic_cache
+from ..attention.masks import CURRENT, Batch, Mask
 from ..attention.packing import Packing
+from ..attention.recognition import is_dynamic_cache
+from .arguments import CallForm
 from .layer import Drop, Form, tensors_in
 from .positions import IGNORED, kept_positions
 from .twin import Twin
@@ -30,16 +32,9 @@ _MASK = ("11111111111", "11111110000", "00001111111", "11011001111", "1111000000
 _ROWS, _LENGTH = len(_MASK), len(_MASK[0])
 _TOLERANCE = 1e-4
 _SCANS = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "kthvalue", "median"}
-_EXTREMES = {"max", "min", "amax", "amin", "aminmax", "argmax", "argmin"}
-_SUMS = {"sum", "mean", "var", "std", "var_mean", "logsumexp", "prod", "_softmax", "_log_softmax"}
-
-
-class CallForm(NamedTuple):
-    """What a proof must know of a call: the names of its tensors, and its other arguments."""
-
-    tensors: frozenset[str]
-    options: frozenset[tuple[str, Any]]
-    zeroes: bool  # Whether any output may have zeros at the masked positions, or just the logits differ.
+_EXTREMES = {"max", "min", "amax", "amin", "argmax", "argmin"}
+# Of integers, as in `one_hot` and in counting the tokens of each expert, these only steer a loop.
+_SUMS = {"aminmax", "sum", "mean", "var", "std", "var_mean", "logsumexp", "prod", "_softmax", "_log_softmax"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ def _quietly() -> Iterator[None]:
             CURRENT.batch = before
 
 
-class _Trial(TorchDispatchMode):
+class _Trial(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, model: nn.Module, call: CallForm) -> None:
         super().__init__()
         self._twin, self._call = Twin(model), call
@@ -105,6 +100,9 @@ class _Trial(TorchDispatchMode):
         expected, seen, is_random = self._run(None)
         if changed := next((module for module, before in state if _state_of(module) != before), None):
             raise Refusal(f"{self._names[changed]} keeps something of its input")
+        for module in self._twin.modules:
+            if any(_axis_of(each) for each in vars(module).values() if isinstance(each, Tensor)):
+                raise Refusal(f"{self._names[module] or 'it'} keeps a tensor with every position")
         self._packing, drop = Packing(self._kept, self._real.device), Drop(self._forms, has_dropout=True)
         try:
             actual, seen_packed, _ = self._run(
@@ -236,11 +234,11 @@ def _inputs(model: Any, call: CallForm, real: Tensor) -> dict[str, Any]:
     if "labels" in call.tensors:
         is_labelled = real & real.roll(1, 1)  # No pad's prediction has a label.
         inputs["labels"] = (tokens % 2).masked_fill(~is_labelled, IGNORED)
-    if "position_ids" in call.tensors:
-        inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
+    if "position_ids" in call.tensors or call.position_axes:
+        inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0).expand(*call.position_axes, -1, -1)
     if "token_type_ids" in call.tensors:
         inputs["token_type_ids"] = torch.zeros_like(tokens)
-    if getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in call.tensors:
+    if "decoder_input_ids" in call.tensors:
         inputs["decoder_input_ids"] = tokens[:, :3]
     return inputs
 

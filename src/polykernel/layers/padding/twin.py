@@ -5,7 +5,7 @@ Every matrix is a view of one short random vector, and a GEMM with such a matrix
 
 import copy
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MethodType
 from typing import Any
 
@@ -30,6 +30,7 @@ from ..rewrite import Fusion, Wrapper, rewritten_forward
 from ..rewrite.attention import AttentionCall, MaskFunction
 
 _RANK = 16
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "polykernel", "builtins", "_operator", "math")
 _aten = torch.ops.aten
 
 
@@ -75,6 +76,8 @@ class Twin:
             elif name in attributes and attributes[name] is value:
                 if type(value) is MethodType and isinstance(value.__self__, nn.Module):
                     attributes[name] = MethodType(value.__func__, twins.get(value.__self__, value.__self__))
+                elif _is_users_function(value):  # It may count its calls, or keep what it gets.
+                    attributes[name] = partial(_refuse, f"{name} is a function from outside the model")
                 elif type(value) in (list, dict, set):
                     attributes[name] = copy.copy(value)
         children(twin).update({name: twins.get(child) for name, child in children(module).items()})  # type: ignore[attr-defined]
@@ -108,6 +111,19 @@ class Twin:
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+
+def _is_users_function(value: Any) -> bool:
+    home = (
+        getattr(value.func if type(value) is partial else value, "__module__", None)
+        if callable(value)
+        else None
+    )
+    return isinstance(home, str) and home.partition(".")[0] not in _LIBRARIES and not isinstance(value, type)
+
+
+def _refuse(reason: str, /, *args: Any, **kwargs: Any) -> None:
+    raise Refusal(reason)
 
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:

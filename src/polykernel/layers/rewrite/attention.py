@@ -7,6 +7,7 @@ from ..._compat.attention import attention_implementation
 from ..attention import KIND, attention_for, is_mask_function, mask_function_for
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
+from .lift import global_value
 from .patch import Patch
 
 _WHEN = "for padded, packed and windowed batches"
@@ -14,19 +15,26 @@ _WHEN = "for padded, packed and windowed batches"
 
 @dataclass(frozen=True)
 class MaskFunction(Fusion):
-    """A mention of `create_causal_mask` or one of its kin."""
+    """A mention of `create_causal_mask` or one of its kin, by itself or in a lambda."""
 
-    ops = ("global",)
+    ops = ("global", "barrier")
+
+    mention: ast.Name
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
-        if not is_mask_function(scope.resolve(node)) or not isinstance(node.syntax, ast.Name):
+        mention = node.syntax
+        if isinstance(mention, ast.Lambda) and not ast.unparse(mention.args):
+            mention = getattr(mention.body, "func", None)
+        code = scope.function.__code__
+        if not isinstance(mention, ast.Name) or mention.id in (*code.co_varnames, *code.co_cellvars):
             return None
-        return Finding(None, cls(node), serves=KIND)
+        is_mask = is_mask_function(global_value(scope.function, (mention.id,)))
+        return Finding(None, cls(node, mention), serves=KIND) if is_mask else None
 
     def rewrite(self, patch: Patch) -> None:
         copies = patch.local("copies", "{}")
-        patch.replace(self.node, f"{patch.name(mask_function_for)}(MODULE, ORIGINAL, {copies})")
+        patch.replace_syntax(self.mention, f"{patch.name(mask_function_for)}(MODULE, ORIGINAL, {copies})")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ...recognize import Formula, Recognizer
 from ...recognize.routes import guard_of
 from ..calls import as_attribute, definition_of, replayed
+from ..decorators import redecorated, wrapper_chain
 from .attention import AttentionCall, MaskFunction
 from .fusion import Finding, Fusion, Helper, Scope, Wrapper
 from .gated import GatedMul
@@ -22,7 +23,7 @@ from .lift import global_value, graph_of
 from .normed_rope import NormedRope
 from .patch import Patch
 from .qkv import Qkv
-from .rebuild import rebuild, redecorated, wrapper_chain
+from .rebuild import rebuild
 from .residual import ResidualAdd, ResidualFork
 from .rope import RopeCall
 from .shared import SharedInput

@@ -10,9 +10,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ..decorators import wrapper_chain
 from .graph import Arm, Graph, Node
 from .operations import BUILTINS, FRESH, FUNCTIONS, METADATA, METHODS, SYMBOLS, VIEWS, Spelling
-from .rebuild import wrapper_chain
 from .source import source_of
 
 Variables = dict[str, Node]

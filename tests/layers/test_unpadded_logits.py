@@ -1,0 +1,161 @@
+"""The logits of a call that dropped its pads."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from layers.batches import assert_close, assert_same_step, counts, entry, padded, reasons, stepped
+from layers.models import causal_lm, twins
+
+import polykernel
+from polykernel.layers.padding.logits import Rerun
+
+
+@pytest.fixture
+def llamas(native_device):
+    return twins(causal_lm("llama").train(), native_device)
+
+
+@pytest.fixture
+def inputs(native_device):
+    return padded("both sides", native_device)
+
+
+@pytest.fixture
+def reruns(monkeypatch):
+    times, logits = [], Rerun.logits
+    monkeypatch.setattr(Rerun, "logits", lambda *args: times.append(1) or logits(*args))
+    return times
+
+
+def in_place(logits):
+    view = logits[1]
+    logits.mul_(2)
+    return view.detach(), logits.detach()
+
+
+READS = {
+    "argmax": lambda x: x.argmax(-1),
+    "index": lambda x: x[1, -1],
+    "list": lambda x: torch.tensor(x.tolist()),
+    "numpy": lambda x: torch.from_numpy(x.detach().cpu().numpy()),
+    "pickle": lambda x: pickle.loads(pickle.dumps(x.detach())),
+    "cast": lambda x: x.double().float().sum(-1),
+    "copy": lambda x: copy.copy(x).detach(),
+    "cat": lambda x: torch.cat([x, x]),
+    "keyword": lambda x: torch.softmax(input=x, dim=-1),
+    "data": lambda x: x.data,
+    "text": lambda x: len(repr(x).partition("grad_fn")[0]) // 50,
+    "in place": in_place,
+    "subclass": lambda x: x.as_subclass(torch.Tensor),
+    "compiled": torch.compile(lambda x: x.sin() + 1, backend="eager"),
+    "compiled whole": torch.compile(lambda x: x.cos() + 1, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_read_gives_eagers_values_everywhere(llamas, inputs, read, reruns):
+    assert_close(*(READS[read](model(**inputs).logits) for model in llamas))
+    assert reruns == [1]
+
+
+def test_later_calls_keep_their_pads_and_the_report_says_why(llamas, inputs, reruns):
+    for _ in range(3):
+        assert_close(*(model(**inputs).logits.sum(-1) for model in llamas))
+    assert reruns == [1] and counts(llamas[0], "padding") == (1, 2)
+    assert "reads the logits" in entry(llamas[0], "padding").reason
+
+
+def test_reads_in_evaluation_leave_training_alone(llamas, inputs):
+    with torch.inference_mode():
+        assert_close(*(model.eval()(**inputs).logits.sum(-1) for model in llamas))
+    assert_same_step([model.train() for model in llamas], inputs)
+    assert counts(llamas[0], "padding") == (2, 0)
+
+
+def test_a_loop_that_never_reads_them_computes_nothing(llamas, inputs, reruns, computed):
+    for _ in range(2):
+        output = llamas[0](**inputs)
+        assert output.logits.to(torch.float32).shape == (3, 8, 64) and output.logits.requires_grad
+        loss, output = output.loss, None
+        loss.backward()
+    assert reruns == computed == []
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin().mean()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.cos() / x.numel()
+
+
+@pytest.mark.parametrize("extra", [lambda x: x.sin().mean(), lambda x: x.double().sin().mean(), Sine.apply])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_loss_of_all_positions_has_eagers_gradients(llamas, inputs, extra, reentrant):
+    for model in llamas if reentrant is not None else ():
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(llamas, inputs, loss_of=lambda output: output.loss + extra(output.logits))
+    assert counts(llamas[0], "padding") == (1, 0)
+
+
+def test_their_own_gradient(llamas, inputs):
+    def gradients(model):
+        first, second = model(**inputs), model(**inputs)
+        second.logits.retain_grad()
+        second.loss.backward()
+        return torch.autograd.grad(first.loss, first.logits)[0], second.logits.grad
+
+    assert_close(*map(gradients, llamas))
+
+
+def test_a_read_after_backward_in_another_mode_with_reused_inputs(native_device, inputs):
+    def late(model):
+        torch.manual_seed(0)
+        own = {name: each.clone() for name, each in inputs.items()}
+        output = model.train()(**own)
+        output.loss.backward()
+        own["input_ids"].fill_(4)
+        model.eval()
+        with torch.autocast(native_device.type, torch.bfloat16), torch.inference_mode():
+            return output.logits.clone(), torch.rand(1), model.training
+
+    assert_close(*map(late, twins(causal_lm("gpt2"), native_device)))
+
+
+@pytest.mark.parametrize("change", ["step", "delete", "convert"])
+def test_a_first_read_after_the_weights_have_changed_finds_zeros_at_the_pads(native_device, change):
+    models, inputs = [*twins(causal_lm("llama"), native_device)], padded("right", native_device)
+    ours, eager = (model(**inputs) for model in models)
+    ours.loss.backward()
+    if change == "step":
+        torch.optim.AdamW(models[0].parameters(), 1e-3, fused=True).step()
+    models[0] = None if change == "delete" else models[0].to(torch.float64 if change == "convert" else None)
+    assert_close(ours.logits + 0, eager.logits * inputs["attention_mask"][..., None])
+
+
+def test_nothing_outlives_the_output(llamas, inputs):
+    stepped(llamas[0], inputs)
+    gc.disable()
+    try:
+        output = llamas[0](**inputs)
+        first, loss = weakref.ref(output.logits.first), output.loss
+        del output
+        assert first() is None and loss.requires_grad
+    finally:
+        gc.enable()
+
+
+def test_unpad_gives_zeros_and_runs_nothing_again(llamas, inputs, reruns):
+    model, real = polykernel.kernelize(llamas[0], unpad=True), inputs["attention_mask"][..., None]
+    for _ in range(2):
+        assert_close(model(**inputs).logits + 0, llamas[1](**inputs).logits * real)
+    assert_same_step(llamas, inputs, loss_of=lambda output: output.loss + (output.logits * real).sin().mean())
+    assert reruns == [] and "reads" not in reasons(model, "padding")
