@@ -60,6 +60,16 @@ def test_no_dense_mask_is_built(native_device, no_dense_mask, inputs):
     assert counts(models[0], "attention") == (2, 0)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_nor_by_a_checkpoint_that_saves_it(native_device, no_dense_mask, reentrant):
+    models = twins(causal_lm("gpt2", attn_pdrop=0.0).train(), native_device)
+    for model in models:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    stepped(models[0], padded("right", native_device))
+    no_dense_mask()
+    assert_same_step(models, padded("right", native_device))
+
+
 @pytest.mark.parametrize("options", [{}, {"use_cache": True}, {"attention_mask": True}], ids=str)
 def test_documents_are_separated_only_where_transformers_does(native_device, options):
     models, inputs = twins(causal_lm("llama"), native_device), packed([(3, 4), (2, 5)], native_device)
@@ -167,17 +177,20 @@ def test_generate_from_prompts_padded_on_the_left(native_device):
     assert sum(counts(models[0], "attention")) == 4
 
 
-@pytest.mark.parametrize("how", ["model", "layers", "forwards"])
+@pytest.mark.parametrize("how", ["model", "layers", "forwards", "wrapped layers"])
 def test_compiled_models_and_layers(native_device, how):
     torch.compiler.reset()
     model, untouched = twins(causal_lm("llama"), native_device)
-    for each in [model] if how == "model" else model.model.layers:
-        if how == "forwards":
+    for index, each in enumerate([model] if how == "model" else model.model.layers):
+        if how == "wrapped layers":
+            model.model.layers[index] = torch.compile(each, backend="eager", fullgraph=True)
+        elif how == "forwards":
             each.forward = torch.compile(each.forward, backend="eager", fullgraph=True)
         else:
             each.compile(backend="eager", fullgraph=True)
     for inputs in (padded("right", native_device), packed([(3, 5)] * 3, native_device)):
-        assert_same_step((model, untouched), inputs | {"use_cache": False})
+        found = (stepped(each, inputs | {"use_cache": False}) for each in (model, untouched))
+        assert_close(*([*each.values()] for each in found))
 
 
 def test_the_reference_backend_leaves_the_masks_alone(native_device):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from layers.batches import assert_close, assert_same_step, counts, entry, padded, reasons, stepped
 from layers.models import causal_lm, twins
+from layers.test_logits import MEMORY, OBSERVERS, accumulated, grads, penalised, retained
 
 import polykernel
 from polykernel.layers.padding.logits import Rerun
@@ -106,14 +107,26 @@ def test_a_loss_of_all_positions_has_eagers_gradients(llamas, inputs, extra, ree
     assert counts(llamas[0], "padding") == (1, 0)
 
 
-def test_their_own_gradient(llamas, inputs):
-    def gradients(model):
-        first, second = model(**inputs), model(**inputs)
-        second.logits.retain_grad()
-        second.loss.backward()
-        return torch.autograd.grad(first.loss, first.logits)[0], second.logits.grad
+@pytest.mark.parametrize(
+    "gradient", [retained, accumulated, penalised, lambda _, out: torch.autograd.grad(out.loss, out.logits)]
+)
+def test_their_own_gradient(native_device, gradient):
+    models = twins(causal_lm("llama", attn_implementation="eager"), native_device)
+    assert_close(*(gradient(model, model(**padded("right", native_device))) for model in models))
+    assert entry(models[0], "padding").calls == 1
 
-    assert_close(*map(gradients, llamas))
+
+@pytest.mark.parametrize("observe", OBSERVERS.values(), ids=OBSERVERS)
+def test_a_hook_on_them_changes_the_gradients(llamas, inputs, observe):
+    for model in llamas:
+        observe(output := model(**inputs))
+        output.loss.backward()
+    assert_close(*map(grads, llamas))
+
+
+@pytest.mark.parametrize("take", MEMORY.values(), ids=MEMORY)
+def test_their_memory(llamas, inputs, take):
+    assert_close(*(take(model(**inputs).logits).detach().cpu().numpy() for model in llamas))
 
 
 def test_a_read_after_backward_in_another_mode_with_reused_inputs(native_device, inputs):

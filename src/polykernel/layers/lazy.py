@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._compat import subclasses
 from .._compat.subclasses import disable_dynamo
+from .logits.memory import Valueless, forbid_access, share_memory
 from .logits.operands import name_of
 
 Subclass = TypeVar("Subclass", bound="Lazy")
@@ -17,11 +18,11 @@ Subclass = TypeVar("Subclass", bound="Lazy")
 _METADATA = {
     *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "element_size", "itemsize", "nbytes"),
     *("dtype", "is_floating_point", "is_complex", "device", "get_device", "is_cpu", "is_cuda", "is_meta"),
-    *("layout", "is_sparse", "is_nested", "requires_grad", "is_leaf", "grad_fn", "is_inference", "_version"),
+    *("layout", "is_sparse", "is_nested", "requires_grad", "is_leaf", "is_inference", "_version"),
 }
 
 
-class Lazy(Tensor):
+class Lazy(Valueless):
     """Every use but a look at its shape, dtype or device goes to the tensor from `make`."""
 
     made: Tensor | None = None
@@ -31,7 +32,7 @@ class Lazy(Tensor):
         cls: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Subclass:  # type: ignore[misc]
         lazy: Subclass = subclasses.make_wrapper(cls, shape, dtype=dtype, device=device)
-        subclasses.forbid_writes(lazy)  # Native code gets an error, not a null address.
+        forbid_access(lazy)
         return lazy
 
     def make(self) -> Tensor:
@@ -45,7 +46,11 @@ class Lazy(Tensor):
     def value(self) -> Tensor:
         if self.made is None:
             self.made = self.make()
+            share_memory(self, self.made)
         return self.made
+
+    def before_sharing(self) -> None:
+        share_memory(self, self.value)
 
     def as_subclass(self, cls: Any) -> Any:
         """torch's own goes round `__torch_function__`."""
@@ -90,6 +95,12 @@ def _function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 return func(*args, **kwargs)
         if (result := first.without_values(name, func, args, kwargs)) is not NotImplemented:
             return result
+        if name == "detach" and subclasses.calling_module() == nn.parameter.__name__:
+            # `nn.Parameter(lazy)` demands that it keep the type.
+            alias = type(first).empty(first.shape, first.dtype, first.device)
+            alias.made = first.value.detach()
+            share_memory(alias, alias.made)
+            return alias
     elif func in (torch.autograd.grad, torch.autograd.backward):
         inputs = kwargs.get("inputs", args[1:2] if func is torch.autograd.grad else ())
         args = _with_values(tuple, [first], {}), *args[1:]
@@ -100,5 +111,11 @@ def _function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _with_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = subclasses.tree_map_only(Lazy, lambda lazy: lazy.value, (args, kwargs))
-    return func(*args, **kwargs)
+    values, kwargs = subclasses.tree_map_only(Lazy, lambda lazy: lazy.value, (args, kwargs))
+    result = func(*values, **kwargs)
+    # What works in place returns what it was given.
+    return (
+        args[0]
+        if args and isinstance(args[0], Lazy) and result is values[0] and name_of(func).endswith("_")
+        else result
+    )

@@ -80,7 +80,9 @@ class Mask(Lazy):
     def without_values(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.made is None and name == "detach":  # As a reentrant checkpoint does.
             return self
-        if self.made is None and name == "requires_grad" and args[1:] == (False,):
+        if (name in ("grad", "grad_fn") and len(args) == 1) or (
+            name == "requires_grad" and args[-1] is False
+        ):
             return None
         if self.made is None and name == "to":  # As Accelerate does.
             like = torch.empty(0, dtype=self.dtype, device=self.device)

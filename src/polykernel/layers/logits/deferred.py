@@ -21,9 +21,9 @@ from ..._compat.autograd import fast_apply
 from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE
 from ..._compat.subclasses import calling_module, disable_dynamo, isolated
 from ..._compat.tensors import assert_on_device
-from ..._compat.versions import storage_address
 from ..calls import count_call, count_fallback, latest_fallbacks
 from .loss import fused_loss
+from .memory import Valueless, forbid_access, share_memory
 from .operands import LOCK, Operands, Watch, can_watch, is_shared, name_of
 from .steps import Step, first_other_node
 
@@ -32,10 +32,6 @@ _OVERWRITTEN = (
     "kernelize deferred the head's logits to fuse them with the loss, and the head's weight has since been "
     "written past its parameter, as by an alias, TorchScript or the replay of a CUDA graph. "
     "Take logits.detach() before that"
-)
-_NO_MEMORY = (
-    "these logits were never computed, because kernelize fused the head with the loss, so they have no "
-    "memory to share. Use logits.detach() in their place"
 )
 # These read a tensor's memory without an operator.
 _RAW_READS = {
@@ -47,7 +43,6 @@ _LATEST: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[DeferredCall]]" = wea
 
 
 def defer(operands: Operands, model: nn.Module) -> Tensor:
-    subclasses.before_sharing_data(_require_values)
     is_watched = operands.shares_weight and can_watch(operands.weight)
     is_exposed = operands.shares_weight and (not is_watched or is_shared(operands.weight))
     call = DeferredCall(operands, model, releases_at_loss=is_exposed)
@@ -149,7 +144,7 @@ class DeferredCall:
         return watch if (watch := self.watch()) is not None and watch.stop() else None
 
 
-class DeferredLogits(Tensor):
+class DeferredLogits(Valueless):
     """Logits that are computed when they are first read."""
 
     call: DeferredCall
@@ -165,10 +160,7 @@ class DeferredLogits(Tensor):
         logits: DeferredLogits = subclasses.make_wrapper(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
-        # Native code that takes the memory without an operator gets an error, not a null address.
-        subclasses.forbid_writes(logits)
-        if subclasses.forbid_reads is not None:
-            subclasses.forbid_reads(storage_address(logits), _NO_MEMORY)
+        forbid_access(logits)
         logits.call, logits.step = call, step
         call.tensors.append(weakref.ref(logits))
         return logits
@@ -179,15 +171,15 @@ class DeferredLogits(Tensor):
         return logits
 
     def fill(self, values: Tensor) -> None:
-        """From now on it has their memory and layout too, for native code."""
         self._computed, self.watch = values, None
-        with isolated(), torch.inference_mode(is_inference := self.is_inference()):
-            # Only this replaces a storage without reading it, which `of` has made an error.
-            self.data = values.new_empty(0).set_(values) if is_inference else values  # type: ignore[call-overload]
+        share_memory(self, values)
 
     def value(self, cause: object) -> Tensor:
         self.call.require_values(cause)
         return self._computed
+
+    def before_sharing(self) -> None:
+        self.value("another tensor's data")
 
     def as_subclass(self, cls: Any) -> Any:
         """torch 2.9's own cannot take an alias that Python has made."""
@@ -286,11 +278,6 @@ def _function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with isolated():
             args = (first.value(name).detach().requires_grad_(first.requires_grad), *args[1:])
     return func(*args, **kwargs)
-
-
-def _require_values(data: Tensor) -> None:
-    if isinstance(data, DeferredLogits):
-        data.value("another tensor's data")
 
 
 def _release_if_alive(

@@ -16,7 +16,7 @@ from ..attention.packing import to_device
 from ..lazy import Lazy
 
 _CASTS = ("to", "float", "half", "bfloat16", "contiguous")
-_GRADIENTS = ("register_hook", "retain_grad", "retains_grad", "grad")
+_GRADIENTS = ("register_hook", "retain_grad", "retains_grad", "grad", "grad_fn")
 
 
 class Rerun:
@@ -72,14 +72,14 @@ class Dropped:
     """The positions without values, and what gives them some. With no `rerun` they are zeros."""
 
     def __init__(self, positions: Tensor, rerun: Rerun | None, on_read: Callable[[], None]) -> None:
-        self.positions, self._rerun, self._on_read = positions, rerun, on_read
+        self.positions, self._rerun, self.on_read = positions, rerun, on_read
         self.again: Tensor | None = None
         # The graph must not keep the call's inputs alive, only what a read has made.
         self.for_backward: list[Tensor] = []
 
     def fill(self, first: Tensor) -> Tensor:
         if (rerun := self._rerun) is not None:
-            self._on_read()
+            self.on_read()
             self.again, self._rerun = rerun.logits(first.detach(), ~self.positions), None
             self.for_backward += [] if self.again is None else [self.again]
         where = _beside(self.positions, first)
@@ -101,7 +101,9 @@ class UnpaddedLogits(Lazy):
             return self.dropped.fill(_apply_values(self) if self.requires_grad else self.first.detach())
 
     def without_values(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name in _GRADIENTS:  # That of the loss arrives at the first logits.
+        if name in _GRADIENTS and hasattr(self, "first"):  # That of the loss arrives at the first logits.
+            if name in ("register_hook", "retain_grad"):
+                self.dropped.on_read()
             args, kwargs = subclasses.tree_map_only(UnpaddedLogits, lambda each: each.first, (args, kwargs))
             return func(*args, **kwargs)
         if self.made is not None:

@@ -5,7 +5,6 @@ difference neither fades nor grows, and has an owner. What a small batch cannot 
 a position, is refused by the operators that it takes.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ from .twin import Twin
 _MASK = ("11111111111", "11111110000", "00001111111", "11011001111", "11110000000")
 _ROWS, _LENGTH = len(_MASK), len(_MASK[0])
 _TOLERANCE = 1e-4
+_RANDOM = {"bernoulli", "bernoulli_", "uniform_", "normal_", "rand", "randn"}
 _SCANS = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "kthvalue", "median"}
 _EXTREMES = {"max", "min", "amax", "amin", "argmax", "argmin"}
 # Of integers, as in `one_hot` and in counting the tokens of each expert, these only steer a loop.
@@ -50,7 +50,7 @@ class Proof:
 def prove(model: nn.Module, call: CallForm) -> Proof | str:
     """Or the reason why the pads must stay."""
     try:
-        with _quietly():
+        with _on_the_host():
             return _Trial(model, call).prove()
     except Refusal as refusal:
         return str(refusal)
@@ -60,15 +60,18 @@ def prove(model: nn.Module, call: CallForm) -> Proof | str:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _on_the_host() -> Iterator[None]:
     before = CURRENT.batch
-    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        warnings.simplefilter("ignore")
-        try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                yield
-        finally:
-            CURRENT.batch = before
+    try:
+        with (
+            torch.device("cpu"),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            yield
+    finally:
+        CURRENT.batch = before
 
 
 class _Trial(TorchDispatchMode):  # type: ignore[misc]
@@ -89,6 +92,7 @@ class _Trial(TorchDispatchMode):  # type: ignore[misc]
             for each in self._twin.modules
             if isinstance(each, nn.ModuleList) and self._twin.layers & {*each}
         ]
+        self._generator, self._is_random = torch.Generator(), False
         self._called: set[nn.Module] = set()
         for layer in {layer for stack in self._stacks for layer in stack}:
             layer.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -97,7 +101,7 @@ class _Trial(TorchDispatchMode):  # type: ignore[misc]
     def prove(self) -> Proof:
         _refuse_capacity(self._twin.modules)
         state = [(module, _state_of(module)) for stack in self._stacks for module in stack.modules()]
-        expected, seen, is_random = self._run(None)
+        expected, seen = self._run(None)
         if changed := next((module for module, before in state if _state_of(module) != before), None):
             raise Refusal(f"{self._names[changed]} keeps something of its input")
         for module in self._twin.modules:
@@ -105,7 +109,7 @@ class _Trial(TorchDispatchMode):  # type: ignore[misc]
                 raise Refusal(f"{self._names[module] or 'it'} keeps a tensor with every position")
         self._packing, drop = Packing(self._kept, self._real.device), Drop(self._forms, has_dropout=True)
         try:
-            actual, seen_packed, _ = self._run(
+            actual, seen_packed = self._run(
                 Batch(self._inputs["attention_mask"], self._real, self._packing, drop)
             )
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
@@ -122,13 +126,13 @@ class _Trial(TorchDispatchMode):  # type: ignore[misc]
             all(each.sees.causal for each in layouts),
             all(each.dtype == torch.bool for each in layouts),
         )
-        return Proof(places, outputs, is_causal, is_sdpa, drop.drew_dropout, is_random)
+        return Proof(places, outputs, is_causal, is_sdpa, drop.drew_dropout, self._is_random)
 
-    def _run(self, batch: Batch | None) -> tuple[Any, list[tuple[str, Tensor]], bool]:
-        state, self._seen, CURRENT.batch = torch.default_generator.manual_seed(0).get_state(), [], batch
+    def _run(self, batch: Batch | None) -> tuple[Any, list[tuple[str, Tensor]]]:
+        self._generator.manual_seed(0)
+        self._seen, CURRENT.batch = [], batch
         with self:
-            output = self._twin.model(**self._inputs)
-        return output, self._seen, not torch.equal(state, torch.get_rng_state())
+            return self._twin.model(**self._inputs), self._seen
 
     def _before(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._layer, tensors, name = layer, [*tensors_in(args, kwargs)], self._names[layer]
@@ -206,6 +210,14 @@ class _Trial(TorchDispatchMode):  # type: ignore[misc]
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if "c10d" in func.namespace:  # The other ranks would not join in.
             raise Refusal("it communicates with other processes")
+        if name in _RANDOM and kwargs.get("generator") is None:  # The process's generator is not ours to use.
+            func, kwargs, self._is_random = func.overloadpacket, kwargs | {"generator": self._generator}, True
+        elif (
+            torch.Tag.nondeterministic_seeded in func.tags
+            and "attention" not in name
+            and "generator" not in kwargs
+        ):
+            raise Refusal(f"it draws random numbers with {name}")
         if (result := self._twin.gemm(func, args)) is None:
             result = func(*args, **kwargs)
         if (packing := self._packing) is not None and packing.in_layer:

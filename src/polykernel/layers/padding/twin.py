@@ -30,7 +30,17 @@ from ..rewrite import Fusion, Wrapper, rewritten_forward
 from ..rewrite.attention import AttentionCall, MaskFunction
 
 _RANK = 16
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "polykernel", "builtins", "_operator", "math")
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "peft",
+    "accelerate",
+    "kernels",
+    "polykernel",
+    "builtins",
+    "_operator",
+    "math",
+)
 _aten = torch.ops.aten
 
 
@@ -70,6 +80,8 @@ class Twin:
         attributes, record = vars(twin), record_of(module)
         for name in ("forward", ATTRIBUTE, ACCELERATE_FORWARD, ACCELERATE_HOOK):
             attributes.pop(name, None)
+        if attributes.get("gradient_checkpointing") is True:
+            attributes["gradient_checkpointing"] = False
         for name, value in vars(module).items():
             if isinstance(value, Tensor):
                 attributes[name] = self._like(module, name, value)
