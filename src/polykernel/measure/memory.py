@@ -11,7 +11,8 @@ from .timing import Call, gc_disabled
 def peak_bytes(call: Call, device: torch.device) -> int | None:
     """Counted by torch's allocator, results included. None where the device's allocator keeps no count."""
     if device.type == "cpu":
-        return max(accumulate(cpu_allocations(call), initial=0))
+        with gc_disabled():
+            return max(accumulate(cpu_allocations(call), initial=0))
     module = torch.get_device_module(device)
     if not hasattr(module, "max_memory_allocated"):
         return None
