@@ -20,7 +20,8 @@ def test_every_operator_runs_on_its_kernel(command, monkeypatch, native_device):
     found = json.loads(outcome.out)
     assert (outcome.status, found["healthy"]) == (0, True)
     expected = {"backend": "cpu" if native_device.type == "cpu" else "triton", "reason": "", "error": None}
-    assert found["devices"][0]["operators"] == dict.fromkeys(CATALOGUE, expected)
+    on_torchs = {"varlen_attention": expected | {"backend": "torch"}}
+    assert found["devices"][0]["operators"] == dict.fromkeys(CATALOGUE, expected) | on_torchs
 
 
 def test_what_is_missing_comes_with_its_remedy(command, monkeypatch, only_the_cpu):

@@ -13,6 +13,7 @@ import torch
 import polykernel
 from polykernel import ops
 from polykernel.ops.catalogue import CATALOGUE
+from polykernel.runtime.backends import ON_TORCHS_KERNELS
 
 pytest.importorskip("triton")
 
@@ -28,7 +29,7 @@ def compiling(*arguments):
 @pytest.mark.parametrize("chip", ["sm_90", "sm_75", "gfx942", "gfx1201", "pvc", "Ascend910B1"])
 def test_every_operator_has_a_plan_within_the_budget(command, chip):
     found = json.loads(command("plan", "--target", chip, "--json").out)
-    assert {plan["operator"] for plan in found["plans"]} == set(CATALOGUE)
+    assert {plan["operator"] for plan in found["plans"]} == set(CATALOGUE) - set(ON_TORCHS_KERNELS)
     assert all(
         0 < plan["on_chip_bytes"] <= found["budget_bytes"] <= found["on_chip_bytes"]
         for plan in found["plans"]
@@ -54,6 +55,13 @@ def test_a_plan_follows_the_buffers_size(command, monkeypatch):
     assert command(*arguments, "--on-chip-bytes", 100).is_refusal("swiglu", "no tile", "the argument")
     monkeypatch.setenv("ASCEND_UB_CAPACITY_BITS", "lots")
     assert command(*arguments).is_refusal("ASCEND_UB_CAPACITY_BITS", "'lots'")
+
+
+def test_an_operator_on_torchs_kernels_has_no_plan_and_is_verified(native_device, command):
+    chosen = "--operator", "varlen_attention"
+    assert "need no plan" in command("plan", "--target", "sm_90", *chosen).out
+    found = json.loads(command("verify", "--device", native_device, *chosen, "--json").out)
+    assert found["passed"] and {verdict["backend"] for verdict in found["verdicts"]} == {"torch"}
 
 
 def test_unknown_names(command):

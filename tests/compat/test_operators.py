@@ -15,6 +15,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import polykernel
 from polykernel import _compat
+from polykernel.ops.attention import cpu, flash, operators, sdpa
+from polykernel.ops.catalogue import CATALOGUE
+from support import accuracy
+from support.calls import first_sample
+from support.flash import flash_on_the_cpu
 from support.private_names import private_names
 
 TESTS = Path(__file__).parents[1]
@@ -146,6 +151,24 @@ def test_unused_outputs_and_tritons_launcher(load):
     assert launcher.is_known_version() == (is_known and not _compat.PUBLIC_ONLY)
 
 
+def test_attention_on_the_cpu(load, monkeypatch):
+    aten, entry = load("attention"), CATALOGUE["varlen_attention"]
+    monkeypatch.setattr(operators, "aten", aten)
+    sample = first_sample(entry, torch.device("cpu"))
+    assert operators.kernels_for(*sample.args[1:]) is (sdpa if _compat.PUBLIC_ONLY else cpu)
+    accuracy.check_sample(entry, sample)
+
+
+def test_flash_attention(load, monkeypatch):
+    """Through torch's schemas, to a stand-in. Where it does not serve, SDPA does."""
+    monkeypatch.setattr(flash, "aten", load("attention"))
+    entry, device = CATALOGUE["varlen_attention"], torch.device("cpu")
+    with flash_on_the_cpu(monkeypatch):
+        assert flash.serves(device, torch.bfloat16, 16) != _compat.PUBLIC_ONLY
+        if not _compat.PUBLIC_ONLY:
+            accuracy.check_sample(entry, first_sample(entry, device, torch.bfloat16))
+
+
 def test_a_model_agrees_with_eager(native_device):
     pytest.importorskip("transformers")
     model, untouched = twins(causal_lm("qwen3").train(), native_device)
@@ -158,6 +181,7 @@ def test_results_are_right_with_no_private_name():
     wanted = (
         "a_model_agrees or test_hooks_on_parameters and rope or half_precision"
         " or test_promises and (add_rms_norm or moe or linear_cross_entropy)"
+        " or test_promises and varlen_attention and not nan"  # SDPA itself drops a short document's NaN.
     )
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", *tests, "-k", f"not interpreter and ({wanted})"],

@@ -24,7 +24,9 @@ def test_any_subset_of_inputs_may_be_frozen(device, entry):
     # With many inputs, all subsets would be too many: each alone, and each left out.
     sizes = range(len(places)) if len(places) <= 4 else (0, 1, len(places) - 1)
     for needs in (subset for size in sizes for subset in combinations(places, size)):
-        accuracy.check(function, reference, tensors, needs=needs, label=f"needs {needs}")
+        accuracy.check(
+            function, reference, tensors, needs=needs, label=f"needs {needs}", precision=entry.precision
+        )
         ours, eager = (
             accuracy.tensors_of(f(*accuracy.leaves(tensors, needs))) for f in (function, reference)
         )

@@ -95,7 +95,8 @@ def test_a_changed_saved_tensor_is_an_error(native_device, entry):
         outputs[0].sum().backward()
 
 
-@differentiable_entries
+# Like SDPA, attention saves its result.
+@entries_that(lambda entry: entry.differentiable and entry.name != "varlen_attention")
 def test_a_result_may_be_changed_in_place(native_device, entry):
     def doubled(function):
         return lambda *args: variables(function(*args))[0].mul_(2)

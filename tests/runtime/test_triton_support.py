@@ -64,7 +64,9 @@ def fail(message):
 @pytest.mark.parametrize("architecture", ["sm_70", "sm_75", "sm_86", "sm_120", "gfx1100", "gfx942"])
 def test_every_operator_gets_triton_but_fp16_products_without_tensor_cores(card, architecture):
     starts = card(architecture)
-    choices = {(name, dtype): choice(name, dtype) for name in CATALOGUE for dtype in KERNEL_DTYPES}
+    assert choice("varlen_attention") == Choice("torch")
+    names = CATALOGUE.keys() - {"varlen_attention"}
+    choices = {(name, dtype): choice(name, dtype) for name in names for dtype in KERNEL_DTYPES}
     others = {key: found for key, found in choices.items() if found != Choice("triton")}
     slower = {("moe", torch.float16), ("grouped_matmul", torch.float16)}
     assert set(others) == (slower if architecture.startswith("sm_7") else set())

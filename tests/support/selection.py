@@ -5,7 +5,7 @@ from posixpath import dirname
 
 from affected import affected, changed_paths, family_of
 
-FAMILIES = ("activation", "clamped", "loss", "moe", "mx", "norm", "rope")
+FAMILIES = ("activation", "attention", "clamped", "loss", "moe", "mx", "norm", "rope")
 # The first pattern that matches a test gives the part that it depends on. With None, or no match, it runs.
 NEEDS = {
     **dict.fromkeys(["authoring/test_export.py", "authoring/test_tutorial.py", "repos/test_install.py"]),

@@ -6,6 +6,14 @@ from . import private, probe
 
 # It has a backward. Its public wrapper changes with each release, and 2.9 has none. Without it, SDPA runs.
 flash_forward: Any = private("torch:ops.aten._flash_attention_forward.default", None)
+flash_backward: Any = private("torch:ops.aten._flash_attention_backward.default", None)
+HAS_FLASH = flash_forward is not None and flash_backward is not None
+
+# SDPA's own kernel, which also returns the logsumexp. Without it, backward runs SDPA's forward again.
+_CPU_FLASH = "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu"
+cpu_flash_forward: Any = private(f"{_CPU_FLASH}.default", None)
+cpu_flash_backward: Any = private(f"{_CPU_FLASH}_backward.default", None)
+HAS_CPU_FLASH = cpu_flash_forward is not None and cpu_flash_backward is not None
 
 _KNOWN = probe("transformers:PreTrainedConfig._attn_implementation", lambda: None)  # Only a test can tell.
 IMPLEMENTATION = "_attn_implementation"

@@ -47,6 +47,7 @@ _ISOLATIONS = [
     _needed("torch.utils._python_dispatch:_disable_current_modes"),
     _needed("torch._C:_DisableFuncTorch"),
 ]
+CAN_ISOLATE = None not in (*_ISOLATIONS, without_autocast)
 _CAN_SHARE_DATA = _needed("torch:ops.aten._has_compatible_shallow_copy_type.default")
 _set_strategy = _needed("torch._C._dynamo.eval_frame:set_code_exec_strategy")
 _Strategy = _needed("torch._C._dynamo.eval_frame:_FrameExecStrategy")

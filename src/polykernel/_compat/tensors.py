@@ -54,6 +54,7 @@ def _wait_and_assert(condition: Tensor, message: str) -> None:
 
 # The host does not wait. CUDA takes a message of up to 254 characters.
 assert_on_device = private("torch:_assert_async", _wait_and_assert)
+ASSERTS_WITHOUT_READING = assert_on_device is not _wait_and_assert
 add_to_each = private("torch:_foreach_add_", _add_to_each)
 is_zero_tensor: Callable[[Tensor], bool] = private("torch:Tensor._is_zerotensor", _lacks_memory)
 # What `is_grads_batched` hands to backward.

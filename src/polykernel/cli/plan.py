@@ -34,4 +34,4 @@ def _show(console: Console, plans: Plans) -> None:
     for row in plans.plans:
         sizes = f"{row.tile[0]} x {row.tile[1]}", str(row.warps), str(row.grid), kibibytes(row.on_chip_bytes)
         table.add_row(row.operator, row.shape, row.dtype, row.kernel, row.why, *sizes)
-    console.print(table)
+    console.print(table if plans.plans else "These operators run torch's own kernels, which need no plan.")

@@ -36,7 +36,8 @@ def check_accuracy(
     names = [f"output {index}" for index in range(len(upstream))]
     names += [f"gradient {index}" for index in range(len(eager) - len(upstream))]
     results = zip(names, actual, eager, exact, strict=True)
-    return max(_share_of_limit(*result, FP32_PRECISION if make else 0.0) for result in results), upstream
+    precision = FP32_PRECISION if make else entry.precision
+    return max(_share_of_limit(*result, precision) for result in results), upstream
 
 
 def run(

@@ -15,6 +15,7 @@ from .activation import (
     silu_and_mul,
     swiglu,
 )
+from .attention import varlen_attention
 from .clamped import clamped_swiglu
 from .loss import LossStats, cross_entropy, linear_cross_entropy, linear_log_probs
 from .moe import Routing, grouped_matmul, moe, route
@@ -51,4 +52,5 @@ __all__ = [
     "silu",
     "silu_and_mul",
     "swiglu",
+    "varlen_attention",
 ]

@@ -83,7 +83,7 @@ def backend_for(
 ) -> str:
     """`forced` is an argument so that a compiled graph is guarded on it."""
     if operator.endswith("_backward"):
-        return backends.backward_backend(device, dtypes)
+        return backends.backward_backend(device, dtypes, operator)
     return backends.choose_backend(device, dtypes, operator).backend
 
 

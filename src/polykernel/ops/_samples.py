@@ -135,6 +135,8 @@ class Entry:
     """The label of a sample with unusual strides, which `opcheck` gets after the first."""
     many_tiles: Build | None = None
     """The smallest call that makes two programs loop. None if another entry's runs the same kernels."""
+    precision: float = 0.0
+    """For torch's own kernels, the share of the largest value that takes the place of fp32's last place."""
 
     @property
     def name(self) -> str:

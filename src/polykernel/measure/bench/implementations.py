@@ -21,8 +21,9 @@ LIGER_FUNCTIONS: dict[str, tuple[str, dict[str, float]]] = {
     "cross_entropy": ("liger_cross_entropy", {}),
     "linear_cross_entropy": ("liger_fused_linear_cross_entropy", {}),
 }
-# Compiled, these references copy an expert's weight for each slot, which nobody would run.
-UNFAIR_TO_COMPILE = ("grouped_matmul", "moe")
+# Compiled, these references copy an expert's weight for each slot, or mask all pairs of tokens, which
+# nobody would run.
+UNFAIR_TO_COMPILE = ("grouped_matmul", "moe", "varlen_attention")
 
 
 def implements(name: str, entry: Entry) -> bool:
