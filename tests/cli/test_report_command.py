@@ -26,7 +26,7 @@ def test_a_large_model_needs_no_weights_and_fits_one_screen(command, tmp_path, n
     backend = "cpu" if native_device.type == "cpu" else "triton"
     rows = [line.split()[:5] for line in lines]
     assert ["replaced", "model.layers.0-31.mlp", "(32)", "gated_mlp", backend] in rows
-    assert lines[-1] == "162 replaced, 0 skipped"
+    assert lines[-1] == "195 replaced, 0 skipped"
 
 
 def test_an_encoder_as_json(command, tmp_path):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from layers.batches import padded, stepped
 from layers.models import MLP, WIDTH, Block, Norm, assert_agree, causal_lm, mixture, step, twins
 from layers.test_fusion import turn
 from torch import nn
@@ -27,9 +28,9 @@ def counts(model):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "phi3", "mixtral"])
 def test_each_entry_counts_one_call_for_a_step(native_device, name):
     model, _ = twins((mixture if name == "mixtral" else causal_lm)(name, layers=1), native_device)
-    step(model)
-    found = {key: value for key, value in counts(model).items() if key[1] != "loss"}
-    assert len(found) >= 6 and found == dict.fromkeys(found, (1, {}))
+    stepped(model, padded("right", native_device))
+    found = {key: value for key, value in counts(model).items() if key[1] != "attention"}
+    assert len(found) >= 8 and found == dict.fromkeys(found, (1, {}))
 
 
 def test_fallbacks_have_their_reasons(native_device):

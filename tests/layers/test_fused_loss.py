@@ -165,7 +165,7 @@ def test_a_weight_of_a_tensor_subclass_is_left_to_it(calls):
     for model in models:
         model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().as_subclass(Halved), False)
     assert_same_gradients(models, lambda model: model(**batch()).loss)
-    assert [entry.kind for entry in polykernel.report(models[0]).skipped] == ["loss"]
+    assert [entry.kind for entry in polykernel.report(models[0]).skipped] == ["loss", "padding"]
 
 
 UNPLAIN = {

@@ -317,7 +317,7 @@ def test_the_keywords_of_a_trainer(llamas, right, native_device):
 def test_the_report_knows_without_weights_or_a_call():
     with torch.device("meta"):
         plain, hybrid = causal_lm("llama"), causal_lm("lfm2", layer_types=["conv", "full_attention"])
-    assert entry(polykernel.kernelize(plain), "padding").backend == "torch"
+    assert entry(polykernel.kernelize(plain), "padding") in polykernel.report(plain).replaced
     assert "layers.0 has no attention" in entry(polykernel.kernelize(hybrid), "padding").reason
 
 
@@ -354,6 +354,21 @@ def test_unpad_gives_zeros_at_masked_positions(native_device, make, mask):
     assert_close(ours.last_hidden_state, eager.last_hidden_state * real)
     assert_close(ours.hidden_states, tuple(each * real for each in eager.hidden_states))
     assert counts(model, "padding") == (1, 0)
+
+
+@pytest.mark.parametrize("obstacle", ["hook", "compiled", "own attention"])
+def test_the_zeros_do_not_depend_on_whether_the_pads_could_go(native_device, right, obstacle):
+    torch.compiler.reset()
+    model, untouched = twins(encoder("mpnet" if obstacle == "own attention" else "bert"), native_device)
+    polykernel.kernelize(model, unpad=True)
+    if obstacle == "hook":
+        model.bert.encoder.layer[0].output.register_forward_hook(lambda *_: None)
+    elif obstacle == "compiled":
+        model.compile(backend="eager", fullgraph=True)
+    inputs = right | {"labels": right["input_ids"], "return_dict": False}
+    (loss, logits), eager = model(**inputs), untouched(**inputs)
+    assert_close((loss, logits + 0), (eager[0], eager[1] * right["attention_mask"][..., None]))
+    assert entry(model, "padding").calls == 0
 
 
 @pytest.mark.parametrize("mask", ["right", "left"])

@@ -12,6 +12,7 @@ from layers.models import causal_lm, twins
 from layers.test_logits import MEMORY, OBSERVERS, accumulated, grads, penalised, retained
 
 import polykernel
+from polykernel.layers.attention.packing import Packing
 from polykernel.layers.padding.logits import Rerun
 
 
@@ -154,14 +155,18 @@ def test_a_first_read_after_the_weights_have_changed_finds_zeros_at_the_pads(nat
     assert_close(ours.logits + 0, eager.logits * inputs["attention_mask"][..., None])
 
 
-def test_nothing_outlives_the_output(llamas, inputs):
+def test_nothing_outlives_the_output(llamas, inputs, monkeypatch):
     stepped(llamas[0], inputs)
+    made, start = [], Packing.__init__
+    monkeypatch.setattr(Packing, "__init__", lambda *args: made.append(weakref.ref(args[0])) or start(*args))
     gc.disable()
     try:
         output = llamas[0](**inputs)
         first, loss = weakref.ref(output.logits.first), output.loss
         del output
         assert first() is None and loss.requires_grad
+        loss.backward()
+        assert made[0]() is None
     finally:
         gc.enable()
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from layers.batches import entry
 from setups.trainers import (
     ACCUMULATED,
     EVALUATED,
@@ -95,3 +96,23 @@ def test_the_fine_tuning_example(native_device, seen, tmp_path, capsys):
     assert_learnt_the_text(finetune(tmp_path, native_device))
     assert "rms_norm (" in capsys.readouterr().out
     seen.assert_all_fused(10 + 2 * 4)
+
+
+@PRECISIONS
+@pytest.mark.parametrize("has_metrics", [False, True])
+def test_trainer_on_padded_batches(native_device, tmp_path, bf16, tolerance, has_metrics):
+    def mean_logit(prediction):
+        return {"logit": float(abs(prediction.predictions.clip(-9)).mean())}
+
+    def run(model):
+        trainer = plain_trainer(
+            model, tmp_path, native_device, mean_logit if has_metrics else None, bf16=bf16
+        )
+        for index, example in enumerate((*trainer.train_dataset, *trainer.eval_dataset)):
+            real = 8 if index == 0 else 3 + index % 4
+            example["attention_mask"] = [1] * real + [0] * (8 - real)
+            example["labels"][real:] = [-100] * (8 - real)
+        return trained(trainer, ("loss", "eval_loss", *["eval_logit"] * has_metrics))
+
+    assert_near(*map(run, models := pair(native_device)), tolerance)
+    assert entry(models[0], "padding").calls == STEPS * ACCUMULATED + (1 if has_metrics else 2 * EVALUATED)

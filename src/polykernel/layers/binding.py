@@ -5,6 +5,7 @@ compile every layer anew.
 """
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MethodType
@@ -13,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.modules import ACCELERATE_FORWARD, REPLICATE
+from .forwards import forward_function
 from .handle import Handle, bound_to, make_strong, module_of
 from .record import ATTRIBUTE, Record, record_of
 from .stored import FORMAT, Stored, unpickle
@@ -76,6 +78,19 @@ def uninstall(module: nn.Module) -> None:
         attributes.pop(name, None)
     if handle is not None:  # Somebody's wrapper may hold on to the forward.
         make_strong(handle)
+
+
+def follow_fsdp(module: nn.Module) -> None:
+    """FSDP gives a layer a subclass, around whose forward transformers puts its checkpointing once more."""
+    if (record := record_of(module)) is None or not isinstance(record.recipe, tuple):
+        return
+    forward, original = type(module).forward, getattr(record.function, "__wrapped__", None)
+    if is_ours(module, "forward") and getattr(forward, "__wrapped__", None) is original:
+        with suppress(LookupError):
+            function = forward_function(forward, record.recipe)
+            uninstall(module)
+            record.function = function
+            install(module, record)
 
 
 def is_ours(module: nn.Module, slot: str) -> bool:

@@ -12,7 +12,6 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 class Entry:
     """`backend` is "triton", "cpu", "sycl" or "reference"; "mapping" for a user's kernel layer.
 
-    It is "torch" for attention and padding, which arrange work for torch's own kernels.
     It is "none" where `use_backend` forces one that cannot run the layer, and empty if that was skipped.
     `calls` is how often the kernel has run since `kernelize`. `fallbacks` counts the other calls, by reason.
     """

@@ -114,8 +114,6 @@ def why_inactive(module: nn.Module, record: Record) -> str | None:
 def _choose(outcome: Outcome, formula: Formula | None, placement: Placement) -> Choice:
     if not outcome.built_in:
         return Choice("mapping")
-    if outcome.kind in ("attention", "padding"):
-        return Choice("torch")
     device, dtype = placement
     differs = (isinstance(formula, Norm) and (dtype, dtype) not in formula.dtypes) or (
         isinstance(formula, Activation) and dtype not in formula.dtypes

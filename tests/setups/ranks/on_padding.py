@@ -58,10 +58,15 @@ def test_fsdp_keeps_the_pads_so_that_one_rank_may_read_the_logits(mesh):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_fsdp_with_unpad(mesh, checkpoints):
-    model, untouched = pair(mesh.device_type)
-    models = polykernel.kernelize(model, unpad=True), untouched
-    for each in models if checkpoints else ():
-        each.gradient_checkpointing_enable()
-    assert_near(*(accumulated(sharded(each, mesh), mesh) for each in models))
+@pytest.mark.parametrize("is_first", [False, True], ids=["kernelize last", "kernelize first"])
+def test_fsdp_with_unpad(mesh, checkpoints, is_first):
+    model, _ = models = pair(mesh.device_type)
+    polykernel.kernelize(model, unpad=True) if is_first else polykernel.restore(model)
+    for each in models:
+        if checkpoints:
+            each.gradient_checkpointing_enable()
+        sharded(each, mesh)
+    if not is_first:
+        polykernel.kernelize(model, unpad=True)
+    assert_near(*(accumulated(each, mesh) for each in models))
     assert counts(model, "padding") == (2, 0)

@@ -138,18 +138,18 @@ def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: 
 
 def _with_stand_ins(decorated: Any, stand_in: Callable[[Any], Any]) -> Any:
     """A copy of a function that finds mask functions among its globals, or in a table there."""
-
-    def replaced(value: Any) -> Any:
-        if type(value) is dict:
-            return {name: replaced(each) for name, each in value.items()}
-        return stand_in(value) if is_mask_function(value) else value
-
     function = wrapper_chain(decorated)[-1]
     names = function.__globals__
-    used = {name: replaced(names[name]) for name in function.__code__.co_names if name in names}
+    used = {name: _replaced(names[name], stand_in) for name in function.__code__.co_names if name in names}
     copy = FunctionType(function.__code__, names | used, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return redecorated(decorated, copy)
+
+
+def _replaced(value: Any, stand_in: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {name: _replaced(each, stand_in) for name, each in value.items()}
+    return stand_in(value) if is_mask_function(value) else value
 
 
 def _batch_of(mask: Tensor | None) -> Batch | None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._compat import subclasses
 from ..._compat.attention import IMPLEMENTATION
 from ...ops.attention.documents import Visibility
 from .layout import Layout
@@ -70,7 +69,7 @@ def _recognize(
 ) -> Rule | None:
     if builder.__module__ != _MASKING:
         return None
-    with subclasses.isolated(), torch.device("cpu"):
+    with torch.device("cpu"):
         real = torch.tensor([[1] * 9, [1] * 6 + [0] * 3, [0, 0, 1, 1, 0, 1, 1, 1, 1]], device="cpu")
         positions = torch.tensor(
             [[*range(9)], [0, 1, 2, 3, 4, 5, 0, 0, 1], [3, 4, 7, 8, 9, 10, 11, 11, 2]], device="cpu"
@@ -88,7 +87,7 @@ def _recognize(
         }
         try:
             dense = function(**{name: samples[ROLES[name]] if is_given else None for name, is_given in roles})
-        except (AttributeError, TypeError, ValueError, IndexError):
+        except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
             return None
         has_mask = ("attention_mask", True) in roles
         real = real != 0 if has_mask else torch.ones_like(real, dtype=torch.bool)

@@ -106,8 +106,9 @@ def _run_packed(
     drop.has_run = True
 
     def pack(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(pack(each) if isinstance(each, Tensor) else each for each in value)
+        return tuple(map(pack_one, value)) if type(value) is tuple else pack_one(value)
+
+    def pack_one(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return _packing_cache(value, packing) if is_dynamic_cache(value) else value
         if (form := next(forms)).is_mask or form.axis is None:

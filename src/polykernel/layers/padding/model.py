@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ..._compat.parallel import FSDP_MANAGED
 from ...ops._context import autocast_dtype
 from ..attention.layout import blind_queries_give_zeros
 from ..attention.masks import CURRENT, Batch, can_skip_masks
 from ..attention.packing import Packing
+from ..binding import follow_fsdp
 from ..calls import count_call, count_fallback, latest_fallbacks, replayed
 from ..record import Record
 from .arguments import CallForm, form_of, is_per_token, usual_form
@@ -24,6 +26,7 @@ from .logits import Dropped, Rerun, unpadded_logits
 from .positions import IGNORED, kept_positions
 from .proof import Proof, prove
 from .survey import obstacle, obstacle_in_layers, settings_of
+from .zeros import zero_masked
 
 KIND = "padding"
 
@@ -33,7 +36,6 @@ _ALL_NEEDED = "every position was real or had a label"
 _UNSEEN = "the layers did not get the call's mask, or got other arguments than in the proof"
 _RESTLESS = "its settings keep changing, and each change needs a new proof"
 _MOST_PROOFS = 32
-_STATES = ("hidden_states", "encoder_hidden_states")  # Outputs that the proof does not ask for.
 
 
 class _Deciding(threading.local):
@@ -54,20 +56,23 @@ def _decided(batch: Batch | None) -> Iterator[None]:
         _DECIDING.is_decided, CURRENT.batch = before
 
 
-def deciding(forward: Callable[..., Any]) -> Callable[..., Any]:
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+def deciding(forward: Callable[..., Any], *, zeroes_when_compiled: bool = False) -> Callable[..., Any]:
+    """Compiled code cannot ask whether another model has called it, so only the outermost zeroes there."""
+    positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     _, *names = (
         name for name, each in inspect.signature(forward).parameters.items() if each.kind in positional
     )
 
-    def decide(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def decide(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             count_fallback(self, KIND, "compiled")
-        elif not _DECIDING.is_decided and len(args) <= len(names):
-            given = dict(zip(names, args, strict=False), **kwargs) if args else kwargs
-            if given.get("attention_mask") is not None and len(given) == len(args) + len(kwargs):
-                return _call(forward, self, given)
-        return forward(self, *args, **kwargs)
+        if not zeroes_when_compiled if is_compiling() else _DECIDING.is_decided:
+            return forward(self, *args, **kwargs)
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if given.get("attention_mask") is not None and len(given) == len(args) + len(kwargs):
+            return _call(forward, self, given)
+        with nullcontext() if is_compiling() else _decided(None):
+            return forward(self, *args, **kwargs)
 
     return decide
 
@@ -86,34 +91,36 @@ def _zeroes(record: Record) -> bool:
 
 
 def _call(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
-    record = vars(model)["_polykernel"]
-    # In a checkpoint around the whole model, what has changed since forward must not change the way.
-    batch, proof = replayed(model, KIND, _decide(model, record, given))
-    batch = batch and replace(batch, attention_mask=given["attention_mask"])
-    if batch is None or batch.packing is None or not isinstance(proof, Proof):
-        if isinstance(proof, str):
-            count_fallback(model, KIND, proof)
-        with _decided(batch):
-            return forward(model, **given)
     if (is_dict := given.get("return_dict")) is None:
         is_dict = getattr(model.config, "return_dict", True)
-    given = given if is_dict else given | {"return_dict": True}
-    rerun = None if _zeroes(record) else _rerun(forward, model, given, proof)
-    with _decided(batch):
-        output = forward(model, **given)
-    batch.drop.packed.clear()
-    if not batch.drop.has_run:
-        count_fallback(model, KIND, _UNSEEN)
-        return output if is_dict else output.to_tuple()
-    count_call(model, KIND)
-    if rerun is None:
-        for name in [name for name in output if name in proof.outputs or name in _STATES]:
-            output[name] = _zeroed(output[name], ~batch.real)
+    given = given if is_dict else {**given, "return_dict": True}
+    if is_compiling():
+        zero_masked(model.config, output := forward(model, **given), given["attention_mask"])
     else:
+        output = _run(forward, model, given)
+    return output if is_dict or not hasattr(output, "to_tuple") else output.to_tuple()
+
+
+def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
+    record, mask = vars(model)["_polykernel"], given["attention_mask"]
+    # In a checkpoint around the whole model, what has changed since forward must not change the way.
+    batch, found = replayed(model, KIND, _decide(model, record, given))
+    rerun = _rerun(forward, model, given, found) if isinstance(found, Proof) and not _zeroes(record) else None
+    with _decided(batch and replace(batch, attention_mask=mask)):
+        output = forward(model, **given)
+    outputs: Collection[str] = ()
+    if batch is not None and isinstance(found, Proof) and batch.drop.has_run:
+        count_call(model, KIND)
+        batch.drop.packed.clear()
+        outputs = found.outputs
+    elif found is not None:
+        count_fallback(model, KIND, found if isinstance(found, str) else _UNSEEN)
+    if _zeroes(record):
+        zero_masked(model.config, output, mask, outputs)
+    elif outputs and batch is not None and batch.packing is not None:
         dropped = Dropped(~batch.packing.kept, rerun, partial(_note_read, record, model.training))
-        for name in proof.outputs:
-            output[name] = unpadded_logits(output[name], dropped)
-    return output if is_dict else output.to_tuple()
+        output["logits"] = unpadded_logits(output["logits"], dropped)
+    return output
 
 
 def _decide(
@@ -163,6 +170,9 @@ def _prepare(
 def _proof(model: nn.Module, record: Record, modules: Sequence[nn.Module], form: CallForm) -> Proof | str:
     if reason := obstacle(modules, zeroes=form.zeroes):
         return reason
+    for module in modules[1:] if form.zeroes else ():
+        if vars(module).get(FSDP_MANAGED):
+            follow_fsdp(module)
     if (key := (settings_of(modules), form)) not in record.proofs:
         if len(record.proofs) >= _MOST_PROOFS:
             return _RESTLESS
@@ -191,13 +201,3 @@ def _rerun(forward: Callable[..., Any], model: nn.Module, given: dict[str, Any],
 def _note_read(record: Record, is_training: bool) -> None:
     record.logits_read_in.add(is_training)
     record.latest_fallbacks[KIND] = f"in {'training' if is_training else 'evaluation'}, {_READ}"
-
-
-def _zeroed(output: Any, masked: Tensor) -> Any:
-    if isinstance(output, tuple):
-        return tuple(_zeroed(each, masked) for each in output)
-    if not isinstance(output, Tensor) or output.shape[:2] != masked.shape:
-        return output
-    dropped = Dropped(masked, None, lambda: None)
-    # The program may never read logits that were deferred.
-    return dropped.fill(output) if type(output) is Tensor else unpadded_logits(output, dropped)

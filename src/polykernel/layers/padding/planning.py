@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from torch import nn
 
@@ -20,12 +21,15 @@ _WHEN = {
     None: "in calls with labels, until their logits are read",
     True: "its outputs are zero at the masked positions",
 }
-_DECIDE, _DROP = Wrapper(deciding, is_inside=False), Wrapper(without_padding, is_inside=True)
+_DROP = Wrapper(without_padding, is_inside=True)
+_DECIDE = Wrapper(deciding, is_inside=False)
+_DECIDE_AND_ZERO = Wrapper(partial(deciding, zeroes_when_compiled=True), is_inside=False)
 
 
 def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module, Request]) -> None:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for model, plan in plans.items():
+    inner: set[nn.Module] = set()
+    for model, plan in plans.items():  # Parents come first.
         request = requests[model]
         names = inspect.signature(type(model).forward).parameters if isinstance(model, base) else ()
         if (
@@ -34,19 +38,28 @@ def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
             or not (request.unpad or "labels" in names)
         ):
             continue
+        if not _can_wrap(model, plan):
+            reason = "its forward is mapped or cannot be wrapped" if free_slot(model) else why_no_slot(model)
+            plan.add(Outcome(KIND, False, reason))
+            continue
         layers = [layer for layer in _layers_in(model, plans) if _can_wrap(layer, plans[layer])]
         if isinstance(kernel := request.select(KIND), str) or not kernel.built_in:
-            reason = kernel if isinstance(kernel, str) else "no kernel layer can stand in for this"
-        elif not layers or not _has_fusion(model, plans, MaskFunction):
-            reason = _NO_INTERFACE
-        elif not _can_wrap(model, plan):
-            reason = "its forward is mapped or cannot be wrapped" if free_slot(model) else why_no_slot(model)
+            outcome = Outcome(KIND, False, kernel if isinstance(kernel, str) else "it cannot be mapped")
+        elif layers and _has_fusion(model, plans, MaskFunction):
+            outcome = Outcome(KIND, True, _WHEN[request.unpad])
         else:
-            plan.add(Outcome(KIND, True, _WHEN[request.unpad]))
-            for each, wrapper in ((plan, _DECIDE), *((plans[layer], _DROP) for layer in layers)):
-                each.recipe = tuple(dict.fromkeys((*(each.recipe or ()), wrapper)))  # type: ignore[misc]
-            continue
-        plan.add(Outcome(KIND, False, reason))
+            outcome = Outcome(KIND, False, _NO_INTERFACE)
+        plan.add(outcome)
+        for layer in layers if outcome.replaced else ():
+            _wrap(plans[layer], _DROP)
+        if outcome.replaced or request.unpad:
+            _wrap(plan, _DECIDE_AND_ZERO if request.unpad and model not in inner else _DECIDE)
+            inner.update(model.modules())
+
+
+def _wrap(plan: Record, wrapper: Wrapper) -> None:
+    recipe = plan.recipe if isinstance(plan.recipe, tuple) else ()
+    plan.recipe = recipe if wrapper in recipe else (*recipe, wrapper)
 
 
 def _layers_in(module: nn.Module, plans: Mapping[nn.Module, Record]) -> Iterator[nn.Module]:

@@ -24,6 +24,7 @@ from ...recognize import Experts
 from ...recognize.formulas import Refusal
 from ..binding import is_ours
 from ..calls import is_ordinary
+from ..handle import bound_to
 from ..mxfp4 import PackedExperts
 from ..record import ATTRIBUTE, record_of
 from ..rewrite import Fusion, Wrapper, rewritten_forward
@@ -83,7 +84,9 @@ class Twin:
         if attributes.get("gradient_checkpointing") is True:
             attributes["gradient_checkpointing"] = False
         for name, value in vars(module).items():
-            if isinstance(value, Tensor):
+            if bound_to(value) is not None:  # It would keep the model's weights alive.
+                attributes.pop(name, None)
+            elif isinstance(value, Tensor):
                 attributes[name] = self._like(module, name, value)
             elif name in attributes and attributes[name] is value:
                 if type(value) is MethodType and isinstance(value.__self__, nn.Module):

@@ -10,7 +10,7 @@ from .graph import Node
 from .lift import global_value
 from .patch import Patch
 
-_WHEN = "for padded, packed and windowed batches"
+_WHEN = "torch's kernels, for padded, packed and windowed batches"
 
 
 @dataclass(frozen=True)
