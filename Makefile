@@ -20,8 +20,8 @@ INCOMPLETE := 3
 .PHONY: check check-all check-vendors stand-ins lint format clean
 
 demo: $(INSTALLED)
-	$(BIN)/polykernel compare --job full --batch 2 --seconds 2 $(ARGS)
-	$(BIN)/polykernel compare --job padded --seconds 2 $(ARGS)
+	$(BIN)/polykernel compare --job full --batch 2 --seconds 1 --tokens 17 $(ARGS)
+	$(BIN)/polykernel compare --job padded --seconds 1 --tokens 17 $(ARGS)
 
 install: $(INSTALLED)
 

@@ -52,9 +52,10 @@ class Meaning:
     batch: Batch | None = None
 
     @cached_property
-    def packed(self) -> Layout:
+    def packed(self) -> "Mask":
+        """What the layers that drop the pads get in its place."""
         assert self.batch is not None
-        return replace(self.layout, packing=self.batch.packing)
+        return Mask.of(Meaning(replace(self.layout, packing=self.batch.packing)))
 
 
 class Mask(Lazy):

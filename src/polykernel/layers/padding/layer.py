@@ -33,9 +33,9 @@ class Form(NamedTuple):
     def fits(self, name: int | str, tensor: Tensor, packing: Packing) -> bool:
         if name != self.name or self.is_mask != (type(tensor) is Mask):
             return False
-        shape, axis = tuple(tensor.shape), self.axis
-        if self.is_mask or axis is None:
-            return self.is_mask or shape == self.shape
+        if self.is_mask or (axis := self.axis) is None:
+            return self.is_mask or tensor.shape == self.shape
+        shape = tuple(tensor.shape)
         if type(tensor) is not Tensor or tensor.device != packing.device or len(shape) != len(self.shape):
             return False
         before = max(axis - 1, 0)
@@ -43,11 +43,14 @@ class Form(NamedTuple):
         return others and shape[axis] == packing.length and (not axis or shape[before] in (1, packing.rows))
 
 
+Layers = Mapping[nn.Module, tuple[Form, ...]]
+
+
 @dataclass(eq=False)
 class Drop:
     """What the layers share in one call of their model."""
 
-    forms: Mapping[nn.Module, tuple[Form, ...]]
+    forms: Layers
     has_dropout: bool
     has_run: bool = False
     is_refused: bool = False  # The first layer's arguments were not as in the proof.
@@ -112,7 +115,7 @@ def _run_packed(
         if not isinstance(value, Tensor):
             return _packing_cache(value, packing) if is_dynamic_cache(value) else value
         if (form := next(forms)).is_mask or form.axis is None:
-            return Mask.of(Meaning(meaning.packed)) if form.is_mask else value
+            return meaning.packed if form.is_mask else value
         if form is hidden or value.requires_grad:
             return packing.pack(value, form.axis)
         if id(value) not in drop.packed:

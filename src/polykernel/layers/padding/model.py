@@ -21,7 +21,7 @@ from ..binding import follow_fsdp
 from ..calls import count_call, count_fallback, latest_fallbacks, replayed
 from ..record import Record
 from .arguments import CallForm, form_of, is_per_token, usual_form
-from .layer import Drop
+from .layer import Drop, Layers
 from .logits import Dropped, Rerun, unpadded_logits
 from .positions import IGNORED, kept_positions
 from .proof import Proof, prove
@@ -82,7 +82,7 @@ def why_kept(model: nn.Module, record: Record) -> str | None:
     if (reason := latest_fallbacks(model).get(KIND)) or record.total(KIND):
         return reason
     form = usual_form(model.config, _zeroes(record))
-    found = form if isinstance(form, str) else _proof(model, record, [*model.modules()], form)
+    found = form if isinstance(form, str) else _proof(model, record, form)
     return found if isinstance(found, str) else None
 
 
@@ -136,51 +136,56 @@ def _decide(
     names = ("labels", "shift_labels") if "labels" in form.tensors else ()
     labels = [given[name] for name in names if is_per_token(given.get(name), mask)]
     flags = [mask != 0, *((each != IGNORED).to(mask.device, non_blocking=not mask.is_cpu) for each in labels)]
+    # Where pads are expected, the model is surveyed while the device is still busy with earlier work.
+    early = _proof(model, record, form) if record.calls.get(KIND) else None
     real, *labelled = torch.stack(flags).cpu()  # The one wait for the device, before any work is queued.
     batch = Batch(mask, real)
-    return batch, None if real.all() else _prepare(model, record, form, batch, labelled)
+    if real.all():
+        return batch, None
+    if isinstance(found := early or _proof(model, record, form), str):
+        record.latest_fallbacks[KIND] = found
+        return batch, found
+    if not record.logits_read_in:
+        record.latest_fallbacks.pop(KIND, None)
+    return batch, _prepare(batch, labelled, *found, zeroes=form.zeroes)
 
 
 def _prepare(
-    model: nn.Module, record: Record, form: CallForm, batch: Batch, labelled: Sequence[Tensor]
+    batch: Batch, labelled: Sequence[Tensor], proof: Proof, layers: Layers, *, zeroes: bool
 ) -> Proof | str:
     """Give the batch its packing, or the reason why not."""
-    modules = [*model.modules()]
-    if isinstance(proof := _proof(model, record, modules, form), str):
-        latest_fallbacks(model)[KIND] = proof
-        return proof
-    if latest_fallbacks(model).get(KIND) != _READ:
-        latest_fallbacks(model).pop(KIND, None)
-    weight = next(modules[min(proof.forms)].parameters())
+    weight = next(next(iter(layers)).parameters())
     device = batch.attention_mask.device if weight.is_meta else weight.device
-    keep = partial(kept_positions, batch.real, labelled, first=form.zeroes and not proof.is_causal)
+    keep = partial(kept_positions, batch.real, labelled, first=zeroes and not proof.is_causal)
     kept = keep(whole_rows=False)
     dtype = autocast_dtype(weight) or weight.dtype
     if (kept & ~batch.real).any() and not (proof.is_sdpa and blind_queries_give_zeros(device, dtype)):
         kept = keep(whole_rows=True)
     if not kept.any():  # The layers must still run: other ranks wait for their gradients.
         kept[0, 0] = True
-    if kept.all() and not form.zeroes:
+    if kept.all() and not zeroes:
         return _ALL_NEEDED
     batch.packing = Packing(kept, device)
-    batch.drop = Drop({modules[place]: forms for place, forms in proof.forms.items()}, proof.has_dropout)
+    batch.drop = Drop(layers, proof.has_dropout)
     return proof
 
 
-def _proof(model: nn.Module, record: Record, modules: Sequence[nn.Module], form: CallForm) -> Proof | str:
+def _proof(model: nn.Module, record: Record, form: CallForm) -> tuple[Proof, Layers] | str:
+    modules = [*model.modules()]
     if reason := obstacle(modules, zeroes=form.zeroes):
         return reason
     for module in modules[1:] if form.zeroes else ():
         if vars(module).get(FSDP_MANAGED):
             follow_fsdp(module)
-    if (key := (settings_of(modules), form)) not in record.proofs:
+    if (proof := record.proofs.get(key := (settings_of(modules), form))) is None:
         if len(record.proofs) >= _MOST_PROOFS:
             return _RESTLESS
         with _decided(None):
-            record.proofs[key] = prove(model, form)
-    if isinstance(proof := record.proofs[key], str):
+            proof = record.proofs[key] = prove(model, form)
+    if isinstance(proof, str):
         return proof
-    return obstacle_in_layers([modules[place] for place in proof.forms], zeroes=form.zeroes) or proof  # type: ignore[no-any-return]
+    layers = {modules[place]: forms for place, forms in proof.forms.items()}
+    return obstacle_in_layers(layers, zeroes=form.zeroes) or (proof, layers)
 
 
 def _rerun(forward: Callable[..., Any], model: nn.Module, given: dict[str, Any], proof: Proof) -> Rerun:
