@@ -177,3 +177,11 @@ def test_unpad_gives_zeros_and_runs_nothing_again(llamas, inputs, reruns):
         assert_close(model(**inputs).logits + 0, llamas[1](**inputs).logits * real)
     assert_same_step(llamas, inputs, loss_of=lambda output: output.loss + (output.logits * real).sin().mean())
     assert reruns == [] and "reads" not in reasons(model, "padding")
+
+
+def test_a_step_too_small_to_show_in_half_precision_is_noticed(native_device):
+    model, inputs = twins(causal_lm("llama"), native_device)[0].bfloat16(), padded("right", native_device)
+    output = model(**inputs)
+    output.loss.backward()
+    torch.optim.AdamW(model.parameters(), 1e-4, fused=True).step()
+    assert output.logits[0].any() and not output.logits[2, 2:].any()

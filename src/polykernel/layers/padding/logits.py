@@ -26,19 +26,24 @@ class Rerun:
         self,
         model: nn.Module,
         logits_of: Callable[[nn.Module], Tensor],
+        modes: Sequence[bool],
+        layer: nn.Module,
         device: torch.device,
-        is_random: bool,
     ) -> None:
-        self._model, self._logits_of, self._device = weakref.ref(model), logits_of, device
-        self._is_training, self._records_graph = model.training, torch.is_grad_enabled()
+        """`modes` has each module's `training`. A change in the weights of `layer` stands for one in all."""
+        self._model, self._layer, self._logits_of = weakref.ref(model), weakref.ref(layer), logits_of
+        self._modes, self._records_graph = modes, torch.is_grad_enabled()
+        self._weights = _some_weights(layer).clone()
+        self._device = device
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        self._generators = _random_states(device) if is_random else None
-        self._placement = _placement_of(model)
+        self._generators = _random_states(device)
 
     def logits(self, first: Tensor, kept: Tensor) -> Tensor | None:
-        """None unless they agree with the `first` at the positions `kept`: the weights have changed."""
-        model = self._model()
-        if model is None or _placement_of(model) != self._placement:
+        """None if the model has changed, so that they differ from the `first` at the positions `kept`."""
+        if (model := self._model()) is None or (layer := self._layer()) is None:
+            return None
+        now, then = _some_weights(layer), self._weights
+        if (now.device, now.dtype) != (then.device, then.dtype) or not (now.is_meta or now.equal(then)):
             return None
         with torch.set_grad_enabled(self._records_graph):
             # The first run's activations may still be alive, so this one keeps none.
@@ -52,7 +57,7 @@ class Rerun:
             error = (
                 (theirs - ours).flatten(1).norm(dim=1) / ours.flatten(1).norm(dim=1).clamp(min=1e-30)
             ).median()
-        is_exact = not self._autocast[1] and self._placement[1].itemsize >= 4
+        is_exact = not self._autocast[1] and then.itemsize >= 4
         is_exact = is_exact and (
             self._device.type == "cpu" or torch.backends.cuda.matmul.fp32_precision != "tf32"
         )
@@ -61,7 +66,7 @@ class Rerun:
     def _run(self, model: nn.Module) -> Tensor:
         dtype, is_autocast = self._autocast
         with (
-            _in_mode(model, self._is_training),
+            _in_modes(model, self._modes),
             _drawing_from(self._generators, self._device),
             torch.autocast(self._device.type, dtype, is_autocast),
         ):
@@ -166,9 +171,11 @@ def _beside(positions: Tensor, x: Tensor) -> Tensor:
     return to_device(positions, x.device).view(*positions.shape, *[1] * (x.dim() - 2))
 
 
-def _placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
-    weight = next(model.parameters())
-    return weight.device, weight.dtype
+def _some_weights(layer: nn.Module) -> Tensor:
+    """Of its last trained matrix, which any step moves. Fused optimizers leave version counters alone."""
+    parameters = [*layer.parameters()]
+    trained = [each for each in parameters if each.requires_grad and each.dim() > 1]
+    return (trained or parameters)[-1].detach().flatten()[:4096]
 
 
 def _random_states(device: torch.device) -> list[Tensor]:
@@ -177,29 +184,22 @@ def _random_states(device: torch.device) -> list[Tensor]:
 
 
 @contextmanager
-def _drawing_from(states: list[Tensor] | None, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng(
-        [] if device.type == "cpu" else [device], states is not None, device_type=device.type
-    ):
-        if states is not None:
-            torch.set_rng_state(states[0])
-            for state in states[1:]:
-                torch.get_device_module(device).set_rng_state(state, device)
+def _drawing_from(states: list[Tensor], device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.set_rng_state(states[0])
+        for state in states[1:]:
+            torch.get_device_module(device).set_rng_state(state, device)
         yield
 
 
 @contextmanager
-def _in_mode(model: nn.Module, is_training: bool) -> Iterator[None]:
+def _in_modes(model: nn.Module, modes: Sequence[bool]) -> Iterator[None]:
     """`train()` would also reset kernels, and whatever else a class does there."""
-    changed = (
-        []
-        if model.training == is_training
-        else [each for each in model.modules() if each.training != is_training]
-    )
+    changed = [each for each, mode in zip(model.modules(), modes, strict=False) if each.training != mode]
     for module in changed:
-        module.training = is_training
+        module.training = not module.training
     try:
         yield
     finally:
         for module in changed:
-            module.training = not is_training
+            module.training = not module.training

@@ -66,7 +66,9 @@ def deciding(forward: Callable[..., Any], *, zeroes_when_compiled: bool = False)
     def decide(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             count_fallback(self, KIND, "compiled")
-        if not zeroes_when_compiled if is_compiling() else _DECIDING.is_decided:
+            if not zeroes_when_compiled:
+                return forward(self, *args, **kwargs)
+        elif _DECIDING.is_decided:
             return forward(self, *args, **kwargs)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if given.get("attention_mask") is not None and len(given) == len(args) + len(kwargs):
@@ -105,7 +107,10 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
     record, mask = vars(model)["_polykernel"], given["attention_mask"]
     # In a checkpoint around the whole model, what has changed since forward must not change the way.
     batch, found = replayed(model, KIND, _decide(model, record, given))
-    rerun = _rerun(forward, model, given, found) if isinstance(found, Proof) and not _zeroes(record) else None
+    rerun = None
+    if batch is not None and batch.packing is not None and isinstance(found, Proof) and not _zeroes(record):
+        layer = next(iter(batch.drop.forms))
+        rerun = Rerun(model, _logits_for(forward, given), found.modes, layer, batch.packing.device)
     with _decided(batch and replace(batch, attention_mask=mask)):
         output = forward(model, **given)
     outputs: Collection[str] = ()
@@ -188,7 +193,7 @@ def _proof(model: nn.Module, record: Record, form: CallForm) -> tuple[Proof, Lay
     return obstacle_in_layers(layers, zeroes=form.zeroes) or (proof, layers)
 
 
-def _rerun(forward: Callable[..., Any], model: nn.Module, given: dict[str, Any], proof: Proof) -> Rerun:
+def _logits_for(forward: Callable[..., Any], given: dict[str, Any]) -> Callable[[nn.Module], Tensor]:
     # The caller may reuse its buffers.
     inputs = {
         name: value.clone() if isinstance(value, Tensor) else value
@@ -200,7 +205,7 @@ def _rerun(forward: Callable[..., Any], model: nn.Module, given: dict[str, Any],
         with _decided(None):
             return forward(model, **inputs)["logits"]
 
-    return Rerun(model, logits_of, given["attention_mask"].device, proof.is_random)
+    return logits_of
 
 
 def _note_read(record: Record, is_training: bool) -> None:

@@ -4,7 +4,7 @@ Every matrix is a view of one short random vector, and a GEMM with such a matrix
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from types import MethodType
 from typing import Any
@@ -31,17 +31,8 @@ from ..rewrite import Fusion, Wrapper, rewritten_forward
 from ..rewrite.attention import AttentionCall, MaskFunction
 
 _RANK = 16
-_LIBRARIES = (
-    "torch",
-    "transformers",
-    "peft",
-    "accelerate",
-    "kernels",
-    "polykernel",
-    "builtins",
-    "_operator",
-    "math",
-)
+_OFFSETS = 4096  # The places in the vector at which matrices start.
+_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "kernels", "polykernel", "builtins", "math"}
 _aten = torch.ops.aten
 
 
@@ -49,10 +40,9 @@ class Twin:
     """`modules` are in the order of `model.modules()`. Of our changes, they have only those for the masks."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._generator = torch.Generator().manual_seed(0)
         originals = [*model.modules()]
         tensors = (each for module in originals for each in _tensors_of(module))
-        self._numbers = self._normal(max((sum(each.shape) for each in tensors), default=0) + 4096)
+        self._numbers = self.noise([max((sum(each.shape) for each in tensors), default=0) + _OFFSETS], 0)
         self._offset = 0
         self.layers: set[nn.Module] = set()
         """Those that can drop pads."""
@@ -69,12 +59,8 @@ class Twin:
         if weight.untyped_storage().data_ptr() != self._numbers.data_ptr():
             return None
         rank = min(_RANK, *weight.shape[-2:])
-        result: Tensor = (
-            x
-            @ weight[..., :rank].contiguous()
-            / (rank * x.shape[-1]) ** 0.5
-            @ weight[..., :rank, :].contiguous()
-        )
+        down, up = weight[..., :rank].contiguous(), weight[..., :rank, :].contiguous()
+        result: Tensor = (x @ down / (rank * x.shape[-1]) ** 0.5) @ up
         return result + bias[0] if bias else result
 
     def _fill(self, module: nn.Module, twin: Any, twins: dict[nn.Module, nn.Module]) -> None:
@@ -119,22 +105,21 @@ class Twin:
         shape = tensor.shape
         if not tensor.is_floating_point():
             return torch.full((), tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu").expand(shape)
+        self._offset = (self._offset + 37) % _OFFSETS
         if len(shape) < 2:
-            return self._normal(*shape).mul_(0.2).add_(1)
-        self._offset = (self._offset + 37) % 4096
+            return self.noise(shape, self._offset).mul_(0.2).add_(1)
         return self._numbers.as_strided(shape, [1] * len(shape), self._offset)
 
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+    @staticmethod
+    def noise(shape: Sequence[int], seed: int) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
 def _is_users_function(value: Any) -> bool:
-    home = (
-        getattr(value.func if type(value) is partial else value, "__module__", None)
-        if callable(value)
-        else None
-    )
-    return isinstance(home, str) and home.partition(".")[0] not in _LIBRARIES and not isinstance(value, type)
+    if not callable(value) or isinstance(value, type):
+        return False
+    home = getattr(value.func if type(value) is partial else value, "__module__", None)
+    return isinstance(home, str) and home.partition(".")[0] not in _LIBRARIES
 
 
 def _refuse(reason: str, /, *args: Any, **kwargs: Any) -> None:
@@ -147,19 +132,14 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
 
 
 def _fusions_for_masks(module: nn.Module) -> tuple[Fusion | Wrapper, ...]:
-    record = record_of(module)
-    if (
-        record is None
-        or not isinstance(record.recipe, tuple)
-        or not any(is_ours(module, slot) for slot in ("forward", ACCELERATE_FORWARD))
-    ):
+    if (record := record_of(module)) is None or not isinstance(record.recipe, tuple):
         return ()
-    if getattr(record.function, "__wrapped__", None) is not type(module).forward:
+    is_current = getattr(record.function, "__wrapped__", None) is type(module).forward
+    if not (is_current and (is_ours(module, "forward") or is_ours(module, ACCELERATE_FORWARD))):
         return ()
+    rules = AttentionCall, MaskFunction
     return tuple(
-        each
-        for each in record.recipe
-        if (each.is_inside if isinstance(each, Wrapper) else isinstance(each, (AttentionCall, MaskFunction)))
+        each for each in record.recipe if isinstance(each, rules) or getattr(each, "is_inside", False)
     )
 
 

@@ -1,0 +1,71 @@
+"""Running a twin's operators, and refusing those whose effect a small batch may not show."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat.modes import TorchDispatchMode
+from ...recognize.formulas import Refusal
+from ..attention.packing import Packing
+from .twin import Twin
+
+_RANDOM = {"bernoulli", "bernoulli_", "uniform_", "normal_", "rand", "randn"}
+_RANKINGS = {"sort", "topk", "kthvalue"}
+_SCANS = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"}
+_EXTREMES = {"max", "min", "amax", "amin", "argmax", "argmin", "median"}
+# Of integers, as in `one_hot` and in counting the tokens of each expert, these only steer a loop.
+_SUMS = {"aminmax", "sum", "mean", "var", "std", "var_mean", "logsumexp", "prod", "_softmax", "_log_softmax"}
+
+
+class Mixing(BaseException):
+    """What a layer does across its tokens. It passes through the model's `except Exception`."""
+
+
+class TwinMode(TorchDispatchMode):  # type: ignore[misc]
+    """Each instance draws the same random numbers, and leaves the process's generator alone."""
+
+    def __init__(self, twin: Twin, packing: Packing | None) -> None:
+        super().__init__()
+        self._twin, self._packing, self._generator = twin, packing, torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if "c10d" in func.namespace:  # The other ranks would not join in.
+            raise Refusal("it communicates with other processes")
+        # SDPA has the tag even without dropout, and on the CPU does dropout with `bernoulli_`.
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+            if name not in _RANDOM:
+                raise Refusal(f"it draws random numbers with {name}")
+            func, kwargs = func.overloadpacket, kwargs | {"generator": self._generator}
+        if (result := self._twin.gemm(func, args)) is None:
+            result = func(*args, **kwargs)
+        if self._packing is not None and self._packing.in_layer:
+            _refuse_mixing(name, args, kwargs, result, self._packing.count)
+        return result
+
+
+def _refuse_mixing(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, tokens: int
+) -> None:
+    def has_tokens(size: int) -> bool:
+        return size > 0 and size % tokens == 0
+
+    if name == "arange" and has_tokens(len(result)):
+        raise Mixing("counts its tokens")
+    if name == "convolution":
+        raise Mixing("has a convolution")
+    reduces = name in _RANKINGS | _SCANS | _EXTREMES or (name in _SUMS and args[0].is_floating_point())
+    if reduces and any(map(has_tokens, _reduced_sizes(name, args, kwargs))):
+        raise Mixing(f"takes a {name.strip('_')} over its tokens")
+
+
+def _reduced_sizes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int]:
+    shape, place = args[0].shape, 2 if name in ("topk", "kthvalue") else 1
+    dims = args[place] if len(args) > place else kwargs.get("dim", -1 if name in _RANKINGS else None)
+    if isinstance(dims, Tensor) or not shape:  # The larger of two tensors, or of one number.
+        return []
+    return [shape[dims]] if type(dims) is int else [shape[dim] for dim in dims or range(len(shape))]
