@@ -72,7 +72,8 @@ def page(results):
             share = " ({}/{})".format(*result.layers[kind]) if kind in KINDS else ""
             missed[kind, reason].append(label + share)
         if result.why_padding_stays:
-            padded[re.sub(r"\S+\.\d+(\.\S+)?", "a layer", result.why_padding_stays)].append(label)
+            reason = re.sub(r"(?<=Error):.*", "", result.why_padding_stays)  # Messages vary with torch.
+            padded[re.sub(r"\S+\.\d+(\.\S+)?", "a layer", reason)].append(label)
     reasons = {name: reason for name, reason in CANNOT_RUN.items() if name in CAUSAL} | failures(results)
     for name, reason in sorted(reasons.items()):
         not_run[reason].append(f"`{name}`")

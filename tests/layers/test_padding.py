@@ -257,9 +257,25 @@ class Jittered(nn.Module):
         return x * torch.empty_like(x).uniform_(0.99, 1.01)
 
 
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x * (torch.rand(len(x), 1, 1, device=x.device) > 1e-4)
+
+
 @pytest.mark.parametrize(
     "mixer",
-    [Convolved, Shifted, Scanned, ScaledLate, Capped, FixedCapacity, Counting, AuxiliaryGradient, Jittered],
+    [
+        Convolved,
+        Shifted,
+        Scanned,
+        ScaledLate,
+        Capped,
+        FixedCapacity,
+        Counting,
+        AuxiliaryGradient,
+        Jittered,
+        DropPath,
+    ],
     ids=lambda cls: cls.__name__,
 )
 def test_tokens_that_meet_outside_attention_keep_their_pads(llamas, native_device, mixer):

@@ -36,14 +36,17 @@ class TwinMode(TorchDispatchMode):  # type: ignore[misc]
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if "c10d" in func.namespace:  # The other ranks would not join in.
             raise Refusal("it communicates with other processes")
+        in_layer = self._packing is not None and self._packing.in_layer
         # SDPA has the tag even without dropout, and on the CPU does dropout with `bernoulli_`.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+            if in_layer:
+                raise Mixing("draws random numbers other than dropout's")
             if name not in _RANDOM:
                 raise Refusal(f"it draws random numbers with {name}")
             func, kwargs = func.overloadpacket, kwargs | {"generator": self._generator}
         if (result := self._twin.gemm(func, args)) is None:
             result = func(*args, **kwargs)
-        if self._packing is not None and self._packing.in_layer:
+        if in_layer and self._packing is not None:
             _refuse_mixing(name, args, kwargs, result, self._packing.count)
         return result
 

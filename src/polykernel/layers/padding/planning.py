@@ -38,6 +38,8 @@ def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
             or not (request.unpad or "labels" in names)
         ):
             continue
+        if model in inner and not request.unpad:  # The model around it has the labels.
+            continue
         if not _can_wrap(model, plan):
             reason = "its forward is mapped or cannot be wrapped" if free_slot(model) else why_no_slot(model)
             plan.add(Outcome(KIND, False, reason))
