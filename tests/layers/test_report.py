@@ -88,3 +88,9 @@ def test_compiled_calls_are_said_to_be_uncounted():
     model(**batch(), use_cache=False)
     assert counts(model) == {("", "loss"): (1, 0)}
     assert {row[0] for row in rows(model) if "rms_norm" in row} == {"compiled"}
+
+
+def test_a_wrapper_whose_inner_model_makes_the_loss_was_not_bypassed():
+    model = polykernel.kernelize(with_lora(causal_lm("llama", layers=1)))
+    model(**batch())
+    assert [entry for entry in polykernel.report(model).skipped if entry.kind == "loss"] == []

@@ -82,15 +82,19 @@ def _packed_entry(path: str, module: PackedExperts, placement: Placement) -> Ent
 
 
 def _bypasses(model: nn.Module, owner: nn.Module) -> int:
-    """The calls of the decoder in `owner` that reached neither its loss nor that of a model around it."""
+    """The calls of the decoder in `owner` that reached no loss in it or in a model around it."""
     layers = (record for each in owner.modules() if each is not owner and (record := record_of(each)))
     totals = (each.total(kind) for each in layers for kind in {*each.calls, *each.fallbacks} - _PER_BATCH)
     losses = (
         record.total("loss")
         for each in model.modules()
-        if (record := record_of(each)) and record.total("loss") and owner in each.modules()
+        if (record := record_of(each)) and record.total("loss") and _are_nested(owner, each)
     )
     return min(totals, default=0) - sum(losses)  # The least used layer's, as checkpointing repeats some.
+
+
+def _are_nested(first: nn.Module, second: nn.Module) -> bool:
+    return first in second.modules() or second in first.modules()
 
 
 def _size_limit(formula: Formula | None, placement: Placement) -> str:
