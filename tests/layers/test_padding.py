@@ -1,7 +1,11 @@
 """Layers that run on the real tokens alone."""
 
 import copy
+import importlib
 import io
+import math
+from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import polykernel
-from polykernel.layers.padding import model as deciding
+from polykernel.layers.padding import decision
 
 transformers = pytest.importorskip("transformers")
 
@@ -257,27 +261,37 @@ class Jittered(nn.Module):
         return x * torch.empty_like(x).uniform_(0.99, 1.01)
 
 
+class LogScaled(nn.Module):
+    def forward(self, x):
+        return x * max(1, math.log(x.shape[1], 64))
+
+
+class LateTokens(nn.Module):
+    def forward(self, x):
+        x = x.clone()
+        x[:, 64:] *= 2
+        return x
+
+
+class Switched(Shifted):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("is_on", torch.tensor(1))
+
+    def forward(self, x):
+        return super().forward(x) if self.is_on > 0 else x
+
+
 class DropPath(nn.Module):
     def forward(self, x):
         return x * (torch.rand(len(x), 1, 1, device=x.device) > 1e-4)
 
 
-@pytest.mark.parametrize(
-    "mixer",
-    [
-        Convolved,
-        Shifted,
-        Scanned,
-        ScaledLate,
-        Capped,
-        FixedCapacity,
-        Counting,
-        AuxiliaryGradient,
-        Jittered,
-        DropPath,
-    ],
-    ids=lambda cls: cls.__name__,
-)
+MIXERS = [Convolved, Shifted, Scanned, ScaledLate, Capped, FixedCapacity, Counting, AuxiliaryGradient]
+MIXERS += [Jittered, DropPath, LogScaled, LateTokens, Switched]
+
+
+@pytest.mark.parametrize("mixer", MIXERS, ids=lambda cls: cls.__name__)
 def test_tokens_that_meet_outside_attention_keep_their_pads(llamas, native_device, mixer):
     stepped(llamas[0], padded("left", native_device))
     added = mixer().to(native_device)
@@ -286,6 +300,32 @@ def test_tokens_that_meet_outside_attention_keep_their_pads(llamas, native_devic
     assert_same_step(llamas, padded("left", native_device))
     assert counts(llamas[0], "padding") == (1, 1)
     assert entry(llamas[0], "padding") in polykernel.report(llamas[0]).skipped
+
+
+class ByGroups(Shifted):
+    def __init__(self):
+        super().__init__()
+        self.options, self.steering = {"shifts": False}, torch.ones(1, 1, 32)
+
+    def forward(self, x):
+        rows, length, width = x.shape
+        if self.options["shifts"] and length > 1:
+            return super().forward(x)
+        return x.reshape(rows * length, 4, -1).softmax(-1).view(rows, length, width) + self.steering.to(x)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x.options.update(shifts=True), lambda x: setattr(x, "steering", torch.ones(3, 1, 32))],
+)
+def test_a_users_layer_drops_its_pads_until_a_setting_changes(llamas, native_device, change):
+    for model in llamas:
+        model.model.layers[0].mlp = ByGroups()
+    assert_same_step(llamas, padded("left", native_device))
+    for model in llamas:
+        change(model.model.layers[0].mlp)
+    assert_same_step(llamas, padded("left", native_device))
+    assert counts(llamas[0], "padding") == (1, 1)
 
 
 def test_mixing_after_the_layers_keeps_the_pads(llamas, native_device):
@@ -310,11 +350,67 @@ class Remembering(transformers.LlamaForCausalLM):
 
 
 @pytest.mark.parametrize(
-    ("cls", "reason"), [(WithZLoss, "its loss would show"), (Remembering, "keeps a tensor")]
+    ("cls", "reason"), [(WithZLoss, "its loss would show"), (Remembering, "keeps something")]
 )
 def test_a_model_that_uses_every_position_keeps_the_pads(llamas, right, native_device, cls, reason):
     stepped(model := polykernel.kernelize(cls(llamas[0].config).to(native_device)), right)
     assert reason in reasons(model, "padding")
+
+
+class Logging(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels):
+        output = super().forward(input_ids, attention_mask, labels=labels)
+        if hasattr(self, "log"):
+            (self.log["loss"] if isinstance(self.log, dict) else self.log.losses).append(output.loss.item())
+        return output
+
+
+@pytest.mark.parametrize("make", [lambda: defaultdict(list, loss=[]), lambda: SimpleNamespace(losses=[])])
+def test_the_proof_leaves_a_models_own_objects_alone(llamas, right, native_device, make):
+    model = polykernel.kernelize(Logging(llamas[0].config).to(native_device))
+    model.log = log = make()
+    loss = model(**right).loss.item()
+    assert (log["loss"] if isinstance(log, dict) else log.losses) == [loss]
+
+
+def test_a_forward_with_few_arguments_that_requires_labels(llamas, right, native_device):
+    models = twins(Logging(llamas[0].config), native_device)
+    assert_close(*(model(**right).logits + 0 for model in models))
+    assert entry(models[0], "padding").calls == 1
+
+
+class Hiding(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **kwargs):
+        attention_mask[input_ids == 50] = 0
+        return super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+
+
+@pytest.mark.parametrize("mask", ["right", ("1111", "1111")])
+def test_a_mask_that_the_model_edits(llamas, native_device, mask):
+    def results(model):
+        inputs = padded(mask, native_device)
+        inputs["input_ids"][0, 1] = 50
+        return stepped(model, inputs)
+
+    assert_close(*map(results, twins(Hiding(llamas[0].config), native_device)))
+
+
+@pytest.mark.parametrize("unpad", [None, True])
+def test_a_replica_of_data_parallel(llamas, right, monkeypatch, unpad):
+    module = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(module, "_get_device_index", lambda device, *_, **__: device)
+    monkeypatch.setattr(
+        module,
+        "_broadcast_coalesced_reshape",
+        lambda xs, devices, *_, **__: [[x * 1 for x in xs] for _ in devices],
+    )
+    polykernel.kernelize(llamas[0], unpad=unpad)
+    assert_close(*(module.replicate(model, [0, 1])[1](**right).loss for model in llamas))
+
+
+def test_the_report_says_when_a_trainer_goes_round_the_model(llamas, right):
+    llamas[0].model(right["input_ids"], right["attention_mask"])
+    assert "called the decoder itself; pass unpad=True" in entry(llamas[0], "padding").reason
 
 
 def test_a_users_loss_function_gets_only_the_real_call(llamas, right):
@@ -338,8 +434,8 @@ def test_the_report_knows_without_weights_or_a_call():
 
 
 def test_one_proof_serves_all_lengths_and_leaves_no_trace(llamas, native_device, monkeypatch):
-    proofs, prove = [], deciding.prove
-    monkeypatch.setattr(deciding, "prove", lambda *args: proofs.append(1) or prove(*args))
+    proofs, prove = [], decision.prove
+    monkeypatch.setattr(decision, "prove", lambda *args: proofs.append(1) or prove(*args))
     state = torch.get_rng_state()
     for mask in MASKS:
         llamas[0](**padded(mask, native_device))
@@ -396,6 +492,30 @@ def test_unpad_for_classification(native_device, make, mask):
     assert counts(models[0], "padding") == (0, 1)
     assert_same_step((polykernel.kernelize(models[0], unpad=True), models[1]), inputs)
     assert counts(models[0], "padding") == (1, 0)
+
+
+def test_unpad_keeps_the_pad_that_a_classifier_takes(native_device, right):
+    config = causal_lm("llama", pad_token_id=1).config
+    model, untouched = twins(
+        transformers.AutoModelForSequenceClassification.from_config(config), native_device
+    )
+    assert_close(
+        *(
+            each(right["input_ids"], right["attention_mask"]).logits
+            for each in (polykernel.kernelize(model, unpad=True), untouched)
+        )
+    )
+    assert counts(model, "padding") == (1, 0)
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "QuestionAnswering"])
+def test_unpad_zeroes_no_scores(native_device, task):
+    config = encoder(num_labels=11 if task == "SequenceClassification" else 2).config
+    model, untouched = twins(
+        getattr(transformers, f"AutoModelFor{task}").from_config(config).eval(), native_device
+    )
+    inputs = padded(("11111111111", "11111000000"), native_device, labels=None)
+    assert_close(polykernel.kernelize(model, unpad=True)(**inputs)[0], untouched(**inputs)[0])
 
 
 def test_unpad_in_an_encoder_decoder(native_device, right):

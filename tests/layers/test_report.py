@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from layers.models import WIDTH, Block, batch, causal_lm
+from setups.training import with_lora
 
 import polykernel
 

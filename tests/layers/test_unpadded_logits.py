@@ -10,10 +10,12 @@ import torch
 from layers.batches import assert_close, assert_same_step, counts, entry, padded, reasons, stepped
 from layers.models import causal_lm, twins
 from layers.test_logits import MEMORY, OBSERVERS, accumulated, grads, penalised, retained
+from setups.training import with_lora
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import polykernel
 from polykernel.layers.attention.packing import Packing
-from polykernel.layers.padding.logits import Rerun
+from polykernel.layers.padding.rerun import Rerun
 
 
 @pytest.fixture
@@ -185,3 +187,47 @@ def test_a_step_too_small_to_show_in_half_precision_is_noticed(native_device):
     output.loss.backward()
     torch.optim.AdamW(model.parameters(), 1e-4, fused=True).step()
     assert output.logits[0].any() and not output.logits[2, 2:].any()
+
+
+def test_a_read_sees_the_adapter_and_the_hooks_of_the_call(llamas, inputs):
+    def late(model):
+        model, seen = with_lora(model), []
+        with torch.no_grad(), model.disable_adapter():
+            reference = model(**inputs).logits
+        model.get_base_model().model.norm.register_forward_hook(lambda *call: seen.append(1) or 2 * call[2])
+        return reference + 0, len(seen)
+
+    assert_close(*map(late, llamas))
+    assert entry(llamas[0], "padding").calls == 1
+
+
+def test_backward_in_another_state_than_the_read(llamas, inputs):
+    def gradients(model):
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = model(**inputs).logits.sin().mean()
+        model.eval()
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    assert_close(*map(gradients, llamas))
+
+
+@pytest.mark.parametrize("loss_of", [Sine.apply, lambda x: x.sin().mean()])
+@pytest.mark.parametrize("scale", [None, 1.0, 1.1])
+def test_gradients_go_to_the_tensors_of_the_call_and_nowhere_else(llamas, inputs, loss_of, scale):
+    def gradients(model):
+        weights = {name: x * scale if scale else x for name, x in model.named_parameters()}
+        logits = torch.func.functional_call(model, weights, (), inputs).logits
+        return torch.autograd.grad(loss_of(logits), [*weights.values()])
+
+    assert_close(*map(gradients, llamas))
+    assert entry(llamas[0], "padding").calls == 1
+    assert all(each.grad is None for each in llamas[0].parameters())
+
+
+def test_the_gradient_of_embeddings_that_were_passed_in(llamas, inputs):
+    def gradient(model):
+        embeds = 2 * model.get_input_embeddings()(inputs["input_ids"])
+        logits = model(**inputs | {"input_ids": None, "inputs_embeds": embeds}).logits
+        return torch.autograd.grad(logits.sin().sum(), [embeds, model.get_input_embeddings().weight])
+
+    assert_close(*map(gradient, llamas))

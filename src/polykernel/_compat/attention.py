@@ -1,6 +1,9 @@
 """torch's flash attention over `cu_seqlens`, and the settings that transformers keeps private."""
 
+from functools import partial
 from typing import Any
+
+from torch.utils.checkpoint import checkpoint
 
 from . import private, probe
 
@@ -29,3 +32,9 @@ def checkpoints_reentrantly(layer: Any) -> bool:
         return False
     options = getattr(getattr(layer, "_gradient_checkpointing_func", None), "keywords", {})
     return options.get("use_reentrant") is not False
+
+
+def checkpoint_without_reentry(layer: Any) -> None:
+    """So that `torch.autograd.grad` can pass through a layer of transformers."""
+    if _KNOWN and "_gradient_checkpointing_func" in vars(layer):
+        layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)

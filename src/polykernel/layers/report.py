@@ -13,7 +13,7 @@ from .entries import UNCOUNTED, Entry, Report
 from .experts import obstacle
 from .kernelize import require_module
 from .mxfp4 import PackedExperts
-from .padding import why_kept
+from .padding import why_kept, zeroes
 from .placement import Placement, placements
 from .record import Outcome, Record, record_of
 
@@ -60,6 +60,8 @@ def _entries(
         inactive = why_inactive(module, record) or latest_fallbacks(module).get(kind)
         if kind == "padding" and outcome.built_in:
             inactive = inactive or why_kept(module, record)
+        if kind == "padding" and "padding" not in record.calls and _is_bypassed(model, module, record):
+            inactive = inactive or f"{_BYPASSED}; pass unpad=True"
         if kind == "loss" and (bypasses := _bypasses(model, module)) > 0:
             fallbacks[_BYPASSED] = bypasses
             inactive = inactive or (None if calls else "it has never run")
@@ -91,6 +93,12 @@ def _bypasses(model: nn.Module, owner: nn.Module) -> int:
         if (record := record_of(each)) and record.total("loss") and _are_nested(owner, each)
     )
     return min(totals, default=0) - sum(losses)  # The least used layer's, as checkpointing repeats some.
+
+
+def _is_bypassed(model: nn.Module, owner: nn.Module, record: Record) -> bool:
+    """With `unpad=True`, the decoder drops its pads by itself."""
+    has_loss = any(outcome.kind == "loss" and outcome.replaced for outcome in record.outcomes)
+    return has_loss and not zeroes(record) and _bypasses(model, owner) > 0
 
 
 def _are_nested(first: nn.Module, second: nn.Module) -> bool:

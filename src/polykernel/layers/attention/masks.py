@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -16,6 +16,7 @@ from ..._compat import subclasses
 from ..._compat.attention import attention_implementation
 from ..._compat.modes import has_function_modes
 from ..._compat.modules import is_compiled
+from ..._compat.versions import version_of
 from ...ops.attention.documents import Visibility
 from ...ops.loss.loop import may_wait
 from ...runtime import backends
@@ -35,6 +36,17 @@ class Batch:
     real: Tensor
     packing: Packing | None = None
     drop: Any = None
+    version: object = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.version = None if self.attention_mask.is_inference() else version_of(self.attention_mask)
+
+    def is_current(self) -> bool:
+        """Whether the mask is as it was. A model may edit it before its layers run."""
+        mask = self.attention_mask
+        if mask.is_cpu or self.version is None:
+            return self.real.equal(mask.cpu() != 0)
+        return version_of(mask) == self.version
 
 
 class _Current(threading.local):
@@ -158,7 +170,7 @@ def _batch_of(mask: Tensor | None) -> Batch | None:
     if (batch := CURRENT.batch) is None or mask is None:
         return None
     ours, theirs = ((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (mask, batch.attention_mask))
-    return batch if ours == theirs else None
+    return batch if ours == theirs and batch.is_current() else None
 
 
 def _is_first_pass(given: dict[Any, Any]) -> bool:

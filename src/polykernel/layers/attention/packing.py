@@ -54,7 +54,7 @@ class Packing:
 def to_device(host: Tensor, device: torch.device) -> Tensor:
     """Without a wait, and fit to be saved for backward in whichever mode it is first asked for."""
     with torch.inference_mode(False):
-        return host.to(device, non_blocking=True, copy=host.is_inference())
+        return host.to(device, non_blocking=host.is_cpu, copy=host.is_inference())
 
 
 def gather(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:

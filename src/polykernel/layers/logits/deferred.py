@@ -215,15 +215,16 @@ class DeferredLogits(Valueless):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
-        if isinstance(first, DeferredLogits) and first.call.operands is not None:
-            # Without autograd, operators such as `to` and `reshape` arrive whole.
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
-            # Accelerate widens every output of a model, read or not. Autograd detaches what it has saved.
-            if not first.call.has_loss or func is subclasses.TO_COPY or first.is_saved:
-                options = {name: value for name, value in kwargs.items() if value != first.device}
-                if step := first.step.then(func, tuple(args[1:]), options):
-                    return first.derived(step)
+        with LOCK:  # Another thread may be filling in the call's tensors, and would miss a new one.
+            if isinstance(first, DeferredLogits) and first.call.operands is not None:
+                # Without autograd, operators such as `to` and `reshape` arrive whole.
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+                # Accelerate widens every output of a model, read or not. Autograd detaches what it has saved.
+                if not first.call.has_loss or func is subclasses.TO_COPY or first.is_saved:
+                    options = {name: value for name, value in kwargs.items() if value != first.device}
+                    if step := first.step.then(func, tuple(args[1:]), options):
+                        return first.derived(step)
         values, options = subclasses.tree_map_only(cls, lambda logits: logits.value(func), (args, kwargs))
         result = func(*values, **options)
         if not (isinstance(first, DeferredLogits) and subclasses.is_mutable(func) and result is values[0]):

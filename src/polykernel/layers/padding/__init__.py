@@ -1,4 +1,4 @@
 """Running a model's layers on the real tokens of a padded batch alone."""
 
-from .model import KIND, why_kept
+from .decision import why_kept, zeroes
 from .planning import plan_padding

@@ -19,7 +19,6 @@ _BESIDE_PROOF = (
     "decoder_attention_mask",
     "cache_position",
     "output_",
-    "return_dict",
 )
 _CACHE = "the call asked for a cache"
 
@@ -35,6 +34,12 @@ class CallForm(NamedTuple):
 
 def is_per_token(labels: object, mask: Tensor) -> bool:
     return type(labels) is Tensor and labels.shape == mask.shape and not labels.is_floating_point()
+
+
+def returns_dict(config: Any, given: Mapping[str, Any]) -> bool:
+    return bool(
+        getattr(config, "return_dict", True) if given.get("return_dict") is None else given["return_dict"]
+    )
 
 
 def usual_form(config: Any, zeroes: bool) -> CallForm | str:
@@ -59,6 +64,8 @@ def form_of(config: Any, given: Mapping[str, Any], zeroes: bool) -> CallForm | s
     has_labels = is_per_token(labels, mask) and "decoder_input_ids" not in usual.tensors
     if not has_labels and not zeroes:
         return "its labels were not one for each token; pass unpad=True"
+    if not returns_dict(config, given):
+        return "its outputs had no names"
     if given.get("use_cache") and not zeroes:
         return _CACHE
     for name in ("output_attentions", "output_router_logits", *["output_hidden_states"] * (not zeroes)):

@@ -1,6 +1,6 @@
 """Running a twin's operators, and refusing those whose effect a small batch may not show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,11 +59,27 @@ def _refuse_mixing(
 
     if name == "arange" and has_tokens(len(result)):
         raise Mixing("counts its tokens")
+    if name == "slice" and _cuts_tokens(has_tokens, *args):
+        raise Mixing("slices its tokens")
     if name == "convolution":
         raise Mixing("has a convolution")
     reduces = name in _RANKINGS | _SCANS | _EXTREMES or (name in _SUMS and args[0].is_floating_point())
     if reduces and any(map(has_tokens, _reduced_sizes(name, args, kwargs))):
         raise Mixing(f"takes a {name.strip('_')} over its tokens")
+
+
+def _cuts_tokens(
+    has_tokens: Callable[[int], bool],
+    x: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> bool:
+    """A bound beyond the small batch counts too. Python's open end arrives as the largest integer."""
+    is_whole = not start and step == 1 and (end is None or end >= 2**62 or end == x.shape[dim])
+    # A width may happen to be a multiple of the number of tokens.
+    return has_tokens(x.shape[dim]) and dim % x.dim() < max(x.dim() - 1, 1) and not is_whole
 
 
 def _reduced_sizes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int]:

@@ -13,8 +13,9 @@ from ..mapping import Request
 from ..record import Outcome, Record
 from ..rewrite import Wrapper
 from ..rewrite.attention import AttentionCall, MaskFunction
+from .decision import KIND
 from .layer import without_padding
-from .model import KIND, deciding
+from .model import deciding
 
 _NO_INTERFACE = "its masks or its attention do not go through transformers' interfaces"
 _WHEN = {

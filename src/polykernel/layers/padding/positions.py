@@ -7,15 +7,13 @@ from torch import Tensor
 IGNORED = -100
 
 
-def kept_positions(real: Tensor, labelled: Sequence[Tensor], *, first: bool, whole_rows: bool) -> Tensor:
-    """The real ones, those whose own or next token has a label, and if asked the `first`, for a pooler.
+def kept_positions(real: Tensor, labelled: Sequence[Tensor], pooled: Tensor, *, whole_rows: bool) -> Tensor:
+    """The real ones, those whose own or next token has a label, and those that a pooler takes.
 
     `whole_rows` is for attention in which a query that sees no key gets a mean over its whole row.
     """
-    kept = real.clone()
+    kept = real | pooled
     for each in labelled:
         kept |= each
         kept[:, :-1] |= each[:, 1:]
-    if first:
-        kept[:, 0] = True
     return kept | (kept & ~real).any(1, keepdim=True) if whole_rows else kept

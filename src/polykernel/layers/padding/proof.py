@@ -5,13 +5,14 @@ difference neither fades nor grows, and can be laid to one layer.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._compat.modules import own_buffers
+from ..._compat import subclasses
 from ..._compat.versions import version_of
 from ...recognize.formulas import Refusal
 from ..attention.layout import Layout
@@ -19,10 +20,13 @@ from ..attention.masks import CURRENT, Batch, Mask
 from ..attention.packing import Packing
 from ..attention.recognition import is_dynamic_cache
 from .arguments import CallForm
+from .copies import has_users_code
 from .dispatch import Mixing, TwinMode
 from .layer import Drop, Form, tensors_in
+from .lengths import HiddenLengths
 from .positions import kept_positions
 from .sample import LENGTH, by_position, real_positions, sample_inputs, token_axis
+from .survey import copy_settings
 from .twin import Twin
 
 _TOLERANCE = 1e-4
@@ -34,8 +38,9 @@ _States = list[tuple[str, Tensor]]
 @dataclass(frozen=True)
 class Proof:
     forms: Mapping[int, tuple[Form, ...]]  # By each layer's place in `model.modules()`.
-    modes: tuple[bool, ...]  # Each module's `training`, in that order.
+    settings: tuple[Mapping[str, Any], ...]  # Each module's, in that order.
     outputs: frozenset[str]  # Those that have the batch's positions.
+    pools: bool  # Whether an output is one for each row.
     is_causal: bool
     is_sdpa: bool
     has_dropout: bool
@@ -60,8 +65,10 @@ class _Trial:
     def __init__(self, model: nn.Module, call: CallForm) -> None:
         self._twin, self._zeroes = (twin := Twin(model)), call.zeroes
         self._names = {module: name or "it" for name, module in twin.model.named_modules()}
+        self._settings = tuple(map(copy_settings, model.modules()))
         self._inputs = sample_inputs(twin.model, call)
-        self._kept = kept_positions(real_positions(), [], first=call.zeroes, whole_rows=True)
+        first = (torch.arange(LENGTH) == 0) & call.zeroes
+        self._kept = kept_positions(real_positions(), [], first, whole_rows=True)
         lists = (each for each in twin.modules if isinstance(each, nn.ModuleList))
         self._stacks = [each for each in lists if not twin.layers.isdisjoint(each)]
         self._called: set[nn.Module] = set()
@@ -85,16 +92,20 @@ class _Trial:
             self._require_same(ours, theirs, reason)
         return Proof(
             forms={place: self._forms[each] for place, each in enumerate(modules) if each in self._forms},
-            modes=tuple(each.training for each in modules),
+            settings=self._settings,
             outputs=frozenset(self._outputs_with_positions(actual, expected)),
+            pools=any(isinstance(x, Tensor) and x.dim() in (1, 2) for x in actual.values()),
             is_causal=all(each.sees.causal for each in self._layouts),
             is_sdpa=all(each.dtype == torch.bool for each in self._layouts),
             has_dropout=drop.drew_dropout,
         )
 
     def _run_padded(self) -> tuple[Any, _States]:
-        before = {module: _state_of(module) for stack in self._stacks for module in stack.modules()}
-        result = self._run(None)
+        # Outside its layers, transformers keeps only what follows from the positions.
+        inside = (module for stack in self._stacks for module in stack.modules())
+        before = {module: _state_of(module) for module in (*inside, *filter(has_users_code, self._names))}
+        if not isinstance((result := self._run(None))[0], dict):
+            raise Refusal("its outputs have no names")
         for module, name in self._names.items():
             if module in before and _state_of(module) != before[module]:
                 raise Refusal(f"{name} keeps something of its input")
@@ -104,8 +115,11 @@ class _Trial:
 
     def _run_packed(self, drop: Drop) -> tuple[Any, _States]:
         self._packing = Packing(self._kept, self._kept.device)
+        batch = Batch(self._inputs["attention_mask"], real_positions(), self._packing, drop)
+        is_users = any(has_users_code(module) for layer in self._twin.layers for module in layer.modules())
         try:
-            return self._run(Batch(self._inputs["attention_mask"], real_positions(), self._packing, drop))
+            with HiddenLengths(self._packing) if is_users else nullcontext():
+                return self._run(batch)
         except Mixing as mixing:
             raise Refusal(f"{self._names[self._layer]} {mixing}") from None
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
@@ -204,9 +218,10 @@ def _refuse_capacity(modules: Sequence[nn.Module]) -> None:
 
 
 def _state_of(module: nn.Module) -> list[object]:
-    values = *vars(module).values(), *own_buffers(module).values()
-    versions = (version_of(each) for each in values if isinstance(each, Tensor))
-    return [*map(id, values), *versions, *(len(each) for each in values if type(each) in (list, dict))]
+    return [
+        (id(each), version_of(each) if isinstance(each, Tensor) else None)
+        for each in subclasses.tree_leaves([*vars(module).values()])
+    ]
 
 
 def _shapes_in(cache: Any) -> list[torch.Size]:

@@ -20,7 +20,7 @@ def sample_inputs(model: Any, call: CallForm) -> dict[str, Any]:
     real, pad = real_positions(), getattr(model.config.get_text_config(), "pad_token_id", None)
     tokens = torch.arange(ROWS * LENGTH).view(ROWS, LENGTH) % 7 + 10
     tokens[~real] = pad if type(pad) is int and pad >= 0 else 0
-    inputs = {"attention_mask": real.long(), **dict(call.options), "return_dict": True}
+    inputs = {"attention_mask": real.long(), **dict(call.options)}
     if "inputs_embeds" in call.tensors:
         inputs["inputs_embeds"] = model.get_input_embeddings()(tokens)
     if "input_ids" in call.tensors:
@@ -38,8 +38,8 @@ def sample_inputs(model: Any, call: CallForm) -> dict[str, Any]:
 
 
 def token_axis(tensor: Tensor) -> int | None:
-    """If it has the batch's rows and length, the length's."""
-    axes = range(1, tensor.dim())
+    """If it has the batch's rows and length, and then features, the length's."""
+    axes = range(1, tensor.dim() - 1)
     return next((axis for axis in axes if tensor.shape[axis - 1 : axis + 1] == (ROWS, LENGTH)), None)
 
 

@@ -1,19 +1,23 @@
 """What a model is like now: what may watch its insides, and all that a proof about it took as fixed."""
 
-from collections.abc import Collection, Hashable, Sequence
+import copy
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..._compat.attention import checkpoints_reentrantly
 from ..._compat.modules import hooks_of, is_compiled, is_watched, own_parameters
 from ..._compat.parallel import FSDP_MANAGED
 from ..binding import free_slot
 from ..calls import is_ordinary
+from .copies import has_users_code
 
-_SETTINGS = {bool, int, float, str, type(None), FunctionType, BuiltinFunctionType, type}
+_SCALARS = {bool, int, float, str, type(None), FunctionType, BuiltinFunctionType, type}
+_CONTAINERS = {list, tuple, dict}
+_TORCHS = set(vars(nn.Module()))
 # The hooks that collect outputs when asked to, and those of `enable_input_require_grads`.
 _HARMLESS = ("transformers.utils.", "transformers.modeling_utils", "peft.utils.other")
 _FSDP = "torch.distributed.fsdp."
@@ -25,12 +29,36 @@ def settings_of(modules: Sequence[Any]) -> Hashable:
     found: list[Any] = []
     for module in modules:
         found += type(module), type(module).forward, is_ordinary(own_parameters(module).get("weight"))
-        found += [value for value in vars(module).values() if type(value) in _SETTINGS]
         found.append(getattr(vars(module).get("forward"), "__func__", None))
-    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
-    for config in configs.values():
-        found += [value for value in getattr(config, "__dict__", {}).values() if type(value) in _SETTINGS]
+        _add_settings(found, vars(module))
+        if has_users_code(module):
+            found += [value.shape for value in vars(module).values() if isinstance(value, Tensor)]
+    for config in {id(each): each for module in modules if (each := vars(module).get("config"))}.values():
+        _add_settings(found, getattr(config, "__dict__", {}))
     return tuple(found)
+
+
+def _add_settings(found: list[Any], attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items():
+        if (kind := type(value)) in _SCALARS:
+            found.append(value)
+        elif kind in _CONTAINERS and value and name not in _TORCHS:
+            found += [each for each in (value.values() if kind is dict else value) if type(each) in _SCALARS]
+
+
+def copy_settings(module: nn.Module) -> dict[str, Any]:
+    """Those attributes that `settings_of` sees whole, such as an adapter's switches."""
+
+    def is_plain(value: Any) -> bool:
+        members = value.values() if type(value) is dict else value if type(value) in _CONTAINERS else [value]
+        return all(type(each) in _SCALARS for each in members)
+
+    own = {name: copy.copy(x) for name, x in vars(module).items() if name not in _TORCHS and is_plain(x)}
+    return {name: value for name, value in own.items() if not callable(value)} | {"training": module.training}
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def obstacle(modules: Sequence[nn.Module], *, zeroes: bool) -> str | None:
@@ -51,8 +79,7 @@ def obstacle_in_layers(layers: Collection[nn.Module], *, zeroes: bool) -> str | 
     if zeroes:  # The hooks of a layer itself see the padded batch.
         inner = [module for layer in layers for module in layer.modules() if module is not layer]
         return watcher(inner, (*_HARMLESS, _FSDP))
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return _REENTRANT if is_distributed and any(map(checkpoints_reentrantly, layers)) else None
+    return _REENTRANT if is_distributed() and any(map(checkpoints_reentrantly, layers)) else None
 
 
 def watcher(modules: Sequence[nn.Module], harmless: tuple[str, ...]) -> str | None:

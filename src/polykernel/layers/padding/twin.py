@@ -6,17 +6,14 @@ Every matrix is a view of one short random vector, and a GEMM with such a matrix
 import copy
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from types import MethodType
-from typing import Any
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import (
     ACCELERATE_FORWARD,
-    ACCELERATE_HOOK,
-    bare_copy,
-    children,
     own_buffers,
     own_parameters,
 )
@@ -24,15 +21,14 @@ from ...recognize import Experts
 from ...recognize.formulas import Refusal
 from ..binding import is_ours
 from ..calls import is_ordinary
-from ..handle import bound_to
 from ..mxfp4 import PackedExperts
-from ..record import ATTRIBUTE, record_of
+from ..record import record_of
 from ..rewrite import Fusion, Wrapper, rewritten_forward
 from ..rewrite.attention import AttentionCall, MaskFunction
+from .copies import has_users_code, is_library, plain_copies
 
 _RANK = 16
 _OFFSETS = 4096  # The places in the vector at which matrices start.
-_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "kernels", "polykernel", "builtins", "math"}
 _aten = torch.ops.aten
 
 
@@ -46,10 +42,11 @@ class Twin:
         self._offset = 0
         self.layers: set[nn.Module] = set()
         """Those that can drop pads."""
-        twins = {module: bare_copy(module) for module in originals}
-        for module, twin in twins.items():
-            self._fill(module, twin, twins)
-        self.model, self.modules = twins[model], [*twins.values()]
+        self._twins = plain_copies(originals)
+        for module, twin in self._twins.items():
+            self._fill(module, twin)
+        self.model, self.modules = self._twins[model], [*self._twins.values()]
+        self._twins = {}  # A twin has cycles, and must not hold on to the model.
 
     def gemm(self, operator: Any, args: tuple[Any, ...]) -> Tensor | None:
         """The result of an operator, if it multiplies by one of the matrices."""
@@ -63,25 +60,13 @@ class Twin:
         result: Tensor = (x @ down / (rank * x.shape[-1]) ** 0.5) @ up
         return result + bias[0] if bias else result
 
-    def _fill(self, module: nn.Module, twin: Any, twins: dict[nn.Module, nn.Module]) -> None:
+    def _fill(self, module: nn.Module, twin: Any) -> None:
         attributes, record = vars(twin), record_of(module)
-        for name in ("forward", ATTRIBUTE, ACCELERATE_FORWARD, ACCELERATE_HOOK):
-            attributes.pop(name, None)
         if attributes.get("gradient_checkpointing") is True:
             attributes["gradient_checkpointing"] = False
         for name, value in vars(module).items():
-            if bound_to(value) is not None:  # It would keep the model's weights alive.
-                attributes.pop(name, None)
-            elif isinstance(value, Tensor):
-                attributes[name] = self._like(module, name, value)
-            elif name in attributes and attributes[name] is value:
-                if type(value) is MethodType and isinstance(value.__self__, nn.Module):
-                    attributes[name] = MethodType(value.__func__, twins.get(value.__self__, value.__self__))
-                elif _is_users_function(value):  # It may count its calls, or keep what it gets.
-                    attributes[name] = partial(_refuse, f"{name} is a function from outside the model")
-                elif type(value) in (list, dict, set):
-                    attributes[name] = copy.copy(value)
-        children(twin).update({name: twins.get(child) for name, child in children(module).items()})  # type: ignore[attr-defined]
+            if name in attributes and attributes[name] is value:
+                attributes[name] = self._stand_in(module, name, value)
         if isinstance(module, PackedExperts) or (record is not None and isinstance(record.formula, Experts)):
             twin.forward = _routed_experts
             return
@@ -96,13 +81,34 @@ class Twin:
         if any(isinstance(each, Wrapper) for each in fusions):
             self.layers.add(twin)
 
-    def _like(self, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+    def _stand_in(self, module: nn.Module, name: str, value: Any) -> Any:
+        """Nothing that the twin does may reach an object of the user's."""
+        if isinstance(value, (Tensor, nn.Module)):
+            return (
+                self._like(module, name, value)
+                if isinstance(value, Tensor)
+                else self._twins.get(value, value)
+            )
+        if isinstance(value, dict):
+            own = copy.copy(value)
+            own.update({key: self._stand_in(module, name, each) for key, each in value.items()})
+            return own
+        if type(value) in (list, tuple, set):
+            return type(value)(self._stand_in(module, name, each) for each in value)
+        code = value.func if type(value) is partial else value
+        owners = (code,) if isinstance(code, (FunctionType, MethodType)) else type(code).__mro__[:-1]
+        is_known = any(is_library(getattr(each, "__module__", None) or "") for each in owners)
+        return value if is_known else _Unknown(f"{name} is a function or an object from outside the model")
+
+    def _like(self, module: nn.Module, name: str, tensor: Tensor) -> Any:
         is_weight = isinstance(tensor, nn.Parameter) and tensor.dim() > 1
         if not is_ordinary(tensor) or (is_weight and tensor.dtype.itemsize == 1):
             raise Refusal(
                 f"the {name} of {type(module).__name__} is quantized, or a tensor of an unknown kind"
             )
         shape = tensor.shape
+        if not tensor.is_floating_point() and has_users_code(module) and tensor.numel() == 1:
+            return _Unknown(f"{type(module).__name__} may branch on its {name}")
         if not tensor.is_floating_point():
             return torch.full((), tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu").expand(shape)
         self._offset = (self._offset + 37) % _OFFSETS
@@ -115,15 +121,20 @@ class Twin:
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
-def _is_users_function(value: Any) -> bool:
-    if not callable(value) or isinstance(value, type):
-        return False
-    home = getattr(value.func if type(value) is partial else value, "__module__", None)
-    return isinstance(home, str) and home.partition(".")[0] not in _LIBRARIES
+class _Unknown:
+    """Any use of it ends the proof."""
 
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
 
-def _refuse(reason: str, /, *args: Any, **kwargs: Any) -> None:
-    raise Refusal(reason)
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise Refusal(self._reason)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise Refusal("it computes with a value that the proof cannot follow")
+
+    __call__ = __getattr__ = __bool__ = __eq__ = __ne__ = __getitem__ = __iter__ = _refuse
 
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:

@@ -1,0 +1,137 @@
+"""Deciding, for one call of a model, which positions its layers run on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.modules import ACCELERATE_HOOK
+from ..._compat.parallel import FSDP_MANAGED
+from ...ops._context import autocast_dtype
+from ..attention.layout import blind_queries_give_zeros
+from ..attention.masks import Batch, can_skip_masks
+from ..attention.packing import Packing
+from ..binding import follow_fsdp
+from ..record import Record
+from .arguments import CallForm, form_of, is_per_token, usual_form
+from .layer import Drop, Layers
+from .positions import IGNORED, kept_positions
+from .proof import Proof, prove
+from .survey import obstacle, obstacle_in_layers, settings_of
+
+KIND = "padding"
+
+_READ = "the program reads the logits, which must then be right at the pads too; unpad=True gives zeros there"
+_TRACED = "torch was traced or patched, or the reference backend was forced"
+_ALL_NEEDED = "every position was real or had a label"
+_RESTLESS = "its settings keep changing, and each change needs a new proof"
+_REPLICA = "it is a replica of DataParallel, or has no weights"
+_SPREAD = "its weights are offloaded or on several devices; pass unpad=True"
+_MOST_PROOFS = 32
+
+
+class Plan(NamedTuple):
+    modules: Sequence[nn.Module]
+    proof: Proof
+    packing: Packing
+    drop: Drop
+
+
+class _Proven(NamedTuple):
+    modules: Sequence[nn.Module]
+    proof: Proof
+    layers: Layers
+
+
+def zeroes(record: Record) -> bool:
+    return record.request is not None and record.request.unpad is True
+
+
+def why_kept(model: Any, record: Record) -> str | None:
+    """Why the model's usual call keeps its pads, if it does."""
+    if (reason := record.latest_fallbacks.get(KIND)) or record.total(KIND):
+        return reason
+    form = usual_form(model.config, zeroes(record))
+    found = form if isinstance(form, str) else _proven(model, record, form)
+    return found if isinstance(found, str) else None
+
+
+def note_read(record: Record, is_training: bool) -> None:
+    record.logits_read_in.add(is_training)
+    record.latest_fallbacks[KIND] = f"in {'training' if is_training else 'evaluation'}, {_READ}"
+
+
+def decide(model: Any, record: Record, given: Mapping[str, Any]) -> tuple[Batch | None, Plan | str | None]:
+    """The batch if it has been read; and the plan, or else the reason why any pads stay."""
+    if isinstance(form := form_of(model.config, given, zeroes(record)), str):
+        return None, form
+    if model.training in record.logits_read_in:
+        return None, _READ
+    if not can_skip_masks(mask := given["attention_mask"]):
+        return None, _TRACED
+    names = ("labels", "shift_labels") if "labels" in form.tensors else ()
+    flags = [mask != 0, _poolable(model.config, given, form.zeroes)]
+    flags += [given[name] != IGNORED for name in names if is_per_token(given.get(name), mask)]
+    stacked = torch.stack([each.to(mask.device, non_blocking=not mask.is_cpu) for each in flags])
+    # Where pads are expected, the model is surveyed while the device is still busy with earlier work.
+    early = _proven(model, record, form) if record.calls.get(KIND) else None
+    real, poolable, *labelled = stacked.cpu()  # The one wait for the device, before any layer is queued.
+    if real.all():
+        return Batch(mask, real), None
+    if isinstance(found := early or _proven(model, record, form), str):
+        record.latest_fallbacks[KIND] = found
+        return Batch(mask, real), found
+    if not record.logits_read_in:
+        record.latest_fallbacks.pop(KIND, None)
+    weight = next(next(iter(found.layers)).parameters())
+    device, proof = mask.device if weight.is_meta else weight.device, found.proof
+    pooled = torch.zeros_like(real)
+    if form.zeroes and not proof.is_causal:
+        pooled[:, 0] = True
+    elif proof.pools:
+        pooled = poolable & (poolable.cumsum(1) == poolable.sum(1, keepdim=True))
+    kept = kept_positions(real, labelled, pooled, whole_rows=False)
+    dtype = autocast_dtype(weight) or weight.dtype
+    if (kept & ~real).any() and not (proof.is_sdpa and blind_queries_give_zeros(device, dtype)):
+        kept = kept_positions(real, labelled, pooled, whole_rows=True)
+    if not kept.any():  # The layers must still run: other ranks wait for their gradients.
+        kept[0, 0] = True
+    if kept.all() and not form.zeroes:
+        return Batch(mask, real), _ALL_NEEDED
+    packing, drop = Packing(kept, device), Drop(found.layers, proof.has_dropout)
+    return Batch(mask, real, packing, drop), Plan(found.modules, proof, packing, drop)
+
+
+def _poolable(config: Any, given: Mapping[str, Any], zeroes: bool) -> Tensor:
+    """A decoder's classifier takes the last of these, which goes by the config's pad and not by the mask."""
+    mask, pad = (
+        given["attention_mask"],
+        getattr(config.get_text_config(), "pad_token_id", None) if zeroes else None,
+    )
+    if type(pad) is int and is_per_token(tokens := given.get("input_ids"), mask):
+        return tokens != pad  # type: ignore[return-value]
+    return torch.ones_like(mask, dtype=torch.bool)
+
+
+def _proven(model: nn.Module, record: Record, form: CallForm) -> _Proven | str:
+    modules = [*model.modules()]
+    if next(model.parameters(), None) is None:
+        return _REPLICA
+    if reason := obstacle(modules, zeroes=form.zeroes):
+        return reason
+    if not form.zeroes and any(ACCELERATE_HOOK in vars(module) for module in modules):
+        devices = {each.device for each in model.parameters()}
+        if len(devices) > 1 or devices.pop().type == "meta":
+            return _SPREAD
+    for module in modules[1:] if form.zeroes else ():
+        if vars(module).get(FSDP_MANAGED):
+            follow_fsdp(module)
+    if (proof := record.proofs.get(key := (settings_of(modules), form))) is None:
+        if len(record.proofs) >= _MOST_PROOFS:
+            return _RESTLESS
+        proof = record.proofs[key] = prove(model, form)
+    if isinstance(proof, str):
+        return proof
+    layers = {modules[place]: forms for place, forms in proof.forms.items()}
+    return obstacle_in_layers(layers, zeroes=form.zeroes) or _Proven(modules, proof, layers)

@@ -1,0 +1,138 @@
+"""Running a call again with its pads, on a plain copy of the model as it was."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.attention import checkpoint_without_reentry
+from ..._compat.modules import own_buffers, own_parameters
+from .copies import plain_copies
+
+_COMPARED_TOKENS = 64
+
+
+class Rerun:
+    """It keeps no weights alive that their owner has dropped. `settings` are each module's attributes."""
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        settings: Sequence[Mapping[str, Any]],
+        given: Mapping[str, Any],
+        layer: nn.Module,
+        device: torch.device,
+    ) -> None:
+        self._model, self._settings, self._device = weakref.ref(modules[0]), settings, device
+        # The caller may reuse its buffers.
+        self._given = {name: x.clone() if isinstance(x, Tensor) else x for name, x in given.items()}
+        self._parameters = [
+            (place, name, _reference(each))
+            for place, module in enumerate(modules)
+            for name, each in own_parameters(module).items()
+            if each is not None
+        ]
+        # Any step moves a trained matrix, and fused optimizers leave version counters alone.
+        matrices = [each for each in layer.parameters() if each.dim() > 1]
+        watched = ([each for each in matrices if each.requires_grad] or matrices)[-1]
+        self._watched, self._sample = _reference(watched), _sample_of(watched).clone()
+        self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self._generators = _random_states(device)
+
+    def variables(self) -> list[Tensor]:
+        """The inputs and parameters that have a gradient."""
+        tensors = *self._given.values(), *(reference() for *_, reference in self._parameters)
+        return [*{id(x): x for x in tensors if isinstance(x, Tensor) and x.requires_grad}.values()]
+
+    def logits(self, first: Tensor, kept: Tensor) -> Tensor | None:
+        """None if the weights have changed. `first` are the call's own, and hold at the positions `kept`."""
+        now, then = self._watched(), self._sample
+        if (
+            now is None
+            or (now.device, now.dtype) != (then.device, then.dtype)
+            or not _sample_of(now).equal(then)
+        ):
+            return None
+        with torch.no_grad():
+            again = self._run({})
+            if again is None or again.shape != first.shape:
+                return None
+            positions = kept.nonzero()[:: max(1, int(kept.sum()) // _COMPARED_TOKENS)].T.unbind()
+            theirs, ours = (x[positions].flatten(1).to(again.device, torch.float32) for x in (again, first))
+            errors = (theirs - ours).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-30)
+        has_tf32 = self._device.type != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        is_exact = then.itemsize >= 4 and not (self._autocast[1] or has_tf32)
+        # The median, since a near tie in a router may fall the other way for a few tokens.
+        return again if errors.median() <= (1e-3 if is_exact else 0.5) else None
+
+    def gradients(self, variables: Sequence[int], grad: Tensor) -> Sequence[Tensor | None]:
+        """Of the tensors with those ids. They stay out of this graph, so that their hooks fire once."""
+        creates_graph = torch.is_grad_enabled()
+        tensors: Any = {id(x): x for x in (*self._given.values(), *(each() for *_, each in self._parameters))}
+        with torch.enable_grad():
+            aliases = {
+                key: tensors[key].view_as(tensors[key])
+                if creates_graph
+                else tensors[key].detach().requires_grad_()
+                for key in variables
+            }
+            if (again := self._run(aliases)) is None:
+                raise RuntimeError(
+                    "kernelize dropped the pads, and needs the model for their logits' gradient"
+                )
+            return torch.autograd.grad(
+                again, [*aliases.values()], grad.to(again), create_graph=creates_graph, allow_unused=True
+            )
+
+    def _run(self, aliases: Mapping[int, Tensor]) -> Tensor | None:
+        if (model := self._model()) is None or len(modules := [*model.modules()]) != len(self._settings):
+            return None
+        copies = [*plain_copies(modules).values()]
+        for module, copy, settings in zip(modules, copies, self._settings, strict=True):
+            vars(copy).update(settings)
+            own_parameters(copy).update(dict.fromkeys(own_parameters(module)))  # type: ignore[attr-defined]
+            buffers = {
+                name: x if x is None or x.dim() > 1 else x.clone() for name, x in own_buffers(module).items()
+            }
+            own_buffers(copy).update(buffers)  # type: ignore[attr-defined]
+            checkpoint_without_reentry(copy)
+        for place, name, reference in self._parameters:
+            if (parameter := reference()) is None:
+                return None
+            table: Any = own_parameters(copies[place])
+            table[name] = aliases[id(parameter)] if id(parameter) in aliases else parameter.detach()
+        given = {name: aliases.get(id(x), x) for name, x in self._given.items()}
+        if inspect.signature(type(model).forward).parameters["labels"].default is None:
+            del given["labels"]  # The loss would take more memory than the logits.
+        with (
+            _drawing_from(self._generators, self._device),
+            torch.autocast(self._device.type, *self._autocast),
+        ):
+            return copies[0].forward(**given)["logits"]  # type: ignore[no-any-return]
+
+
+def _reference(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """What `functional_call` has put in a parameter's place may have no other owner."""
+    return weakref.ref(tensor) if isinstance(tensor, nn.Parameter) else lambda: tensor
+
+
+def _sample_of(weight: Tensor) -> Tensor:
+    return weight.detach().flatten()[:4096]
+
+
+def _random_states(device: torch.device) -> list[Tensor]:
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+@contextmanager
+def _drawing_from(states: list[Tensor], device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.set_rng_state(states[0])
+        for state in states[1:]:
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
