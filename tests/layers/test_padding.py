@@ -273,6 +273,11 @@ class LateTokens(nn.Module):
         return x
 
 
+class Delayed(nn.Module):
+    def forward(self, x):
+        return x + functional.pad(x, (0, 0, 64, 0))[:, : x.shape[1]]
+
+
 class Switched(Shifted):
     def __init__(self):
         super().__init__()
@@ -288,7 +293,7 @@ class DropPath(nn.Module):
 
 
 MIXERS = [Convolved, Shifted, Scanned, ScaledLate, Capped, FixedCapacity, Counting, AuxiliaryGradient]
-MIXERS += [Jittered, DropPath, LogScaled, LateTokens, Switched]
+MIXERS += [Jittered, DropPath, LogScaled, LateTokens, Delayed, Switched]
 
 
 @pytest.mark.parametrize("mixer", MIXERS, ids=lambda cls: cls.__name__)

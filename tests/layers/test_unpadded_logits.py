@@ -146,15 +146,26 @@ def test_a_read_after_backward_in_another_mode_with_reused_inputs(native_device,
     assert_close(*map(late, twins(causal_lm("gpt2"), native_device)))
 
 
-@pytest.mark.parametrize("change", ["step", "delete", "convert"])
+@pytest.mark.parametrize("change", ["step", "convert"])
 def test_a_first_read_after_the_weights_have_changed_finds_zeros_at_the_pads(native_device, change):
     models, inputs = [*twins(causal_lm("llama"), native_device)], padded("right", native_device)
     ours, eager = (model(**inputs) for model in models)
     ours.loss.backward()
     if change == "step":
         torch.optim.AdamW(models[0].parameters(), 1e-3, fused=True).step()
-    models[0] = None if change == "delete" else models[0].to(torch.float64 if change == "convert" else None)
+    else:
+        models[0].double()
     assert_close(ours.logits + 0, eager.logits * inputs["attention_mask"][..., None])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_they_outlive_the_model_and_keep_its_weights_only_as_a_graph_does(native_device, inputs, mode):
+    model, untouched = twins(causal_lm("llama"), native_device)
+    with mode():
+        logits, weight = model(**inputs).logits, weakref.ref(model.model.norm.weight)
+    del model
+    assert (weight() is None) == (mode is not torch.enable_grad)
+    assert_close(logits + 0, untouched(**inputs).logits)
 
 
 def test_nothing_outlives_the_output(llamas, inputs, monkeypatch):
@@ -231,3 +242,13 @@ def test_the_gradient_of_embeddings_that_were_passed_in(llamas, inputs):
         return torch.autograd.grad(logits.sin().sum(), [embeds, model.get_input_embeddings().weight])
 
     assert_close(*map(gradient, llamas))
+
+
+def test_second_derivatives_through_them(llamas, inputs):
+    def penalty_gradients(model):
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = model(**inputs).logits.sin().mean()
+        first = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), [*model.parameters()])
+
+    assert_close(*map(penalty_gradients, llamas))

@@ -61,6 +61,10 @@ def _refuse_mixing(
         raise Mixing("counts its tokens")
     if name == "slice" and _cuts_tokens(has_tokens, *args):
         raise Mixing("slices its tokens")
+    if name == "constant_pad_nd" and any(
+        has_tokens(args[0].shape[-1 - i // 2]) for i, n in enumerate(args[1]) if n and i > 1
+    ):
+        raise Mixing("pads or crops its tokens")
     if name == "convolution":
         raise Mixing("has a convolution")
     reduces = name in _RANKINGS | _SCANS | _EXTREMES or (name in _SUMS and args[0].is_floating_point())

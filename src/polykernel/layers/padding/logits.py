@@ -1,6 +1,9 @@
 """The logits of a call that dropped its pads. A read runs the model again, for the dropped positions."""
 
+import sys
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,18 +29,36 @@ class Dropped:
     ) -> None:
         self.positions, self.rerun, self.on_read = positions, rerun, on_read
         self._again: Tensor | None = None
+        self._first: Tensor | None = None
+        self._model: object = None
         self.used: list[Rerun] = []
         """The rerun, once it has given values. Until then, the graph must not keep the call's inputs."""
 
-    def filled(self, first: Tensor) -> Tensor:
-        if (rerun := self.rerun) is not None:
+    def outlive(self, model: nn.Module, first: Tensor) -> None:
+        """For logits with no graph, which must not keep the weights once the model is gone."""
+        self._first, self._model = first, weakref.ref(model, partial(_settle_if_alive, weakref.ref(self)))
+
+    def settle(self, first: Tensor | None = None) -> None:
+        first = self._first if first is None else first
+        if (rerun := self.rerun) is not None and first is not None:
             self.on_read()
-            self._again, self.rerun = rerun.logits(first, ~self.positions), None
-            self.used += [] if self._again is None else [rerun]
+            self._again, self.rerun = rerun.logits(first.detach(), ~self.positions), None
+            self.used += [rerun] if self._model is None and self._again is not None else []
+            self._first = None
+
+    def filled(self, first: Tensor) -> Tensor:
+        self.settle(first)
         where = _beside(self.positions, first)
         return (
             first.masked_fill(where, 0) if self._again is None else self._again.to(first).where(where, first)
         )
+
+
+def _settle_if_alive(
+    dropped: Callable[[], Any], _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
+) -> None:
+    if not is_finalizing() and (alive := dropped()) is not None:
+        alive.settle()
 
 
 class UnpaddedLogits(Lazy):

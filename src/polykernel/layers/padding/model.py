@@ -98,5 +98,7 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
         return zero_masked(model.config, output, mask, plan.proof.outputs)
     if "logits" in plan.proof.outputs:
         dropped = Dropped(~plan.packing.kept, rerun, partial(note_read, record, model.training))
+        if not output["logits"].requires_grad:
+            dropped.outlive(model, output["logits"])
         output["logits"] = unpadded_logits(output["logits"], dropped)
     return output

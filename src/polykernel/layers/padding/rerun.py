@@ -8,16 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._compat.attention import checkpoint_without_reentry
 from ..._compat.modules import own_buffers, own_parameters
 from .copies import plain_copies
 
 _COMPARED_TOKENS = 64
+# They differ in how they draw dropout, and only one has second derivatives.
+_SDPA_KERNELS: dict[SDPBackend, Callable[[], bool]] = {
+    SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
+    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: cuda.math_sdp_enabled,
+}
 
 
 class Rerun:
-    """It keeps no weights alive that their owner has dropped. `settings` are each module's attributes."""
+    """`settings` are the plain attributes that each of the `modules` has now, and may not have later."""
 
     def __init__(
         self,
@@ -27,7 +36,9 @@ class Rerun:
         layer: nn.Module,
         device: torch.device,
     ) -> None:
-        self._model, self._settings, self._device = weakref.ref(modules[0]), settings, device
+        # Its attributes outlive the model, and are all that a copy needs.
+        self._class, self._attributes = type(modules[0]), vars(modules[0])
+        self._settings, self._device = settings, device
         # The caller may reuse its buffers.
         self._given = {name: x.clone() if isinstance(x, Tensor) else x for name, x in given.items()}
         self._parameters = [
@@ -42,6 +53,7 @@ class Rerun:
         self._watched, self._sample = _reference(watched), _sample_of(watched).clone()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._generators = _random_states(device)
+        self._kernels = [kernel for kernel, is_enabled in _SDPA_KERNELS.items() if is_enabled()]
 
     def variables(self) -> list[Tensor]:
         """The inputs and parameters that have a gradient."""
@@ -64,7 +76,7 @@ class Rerun:
             positions = kept.nonzero()[:: max(1, int(kept.sum()) // _COMPARED_TOKENS)].T.unbind()
             theirs, ours = (x[positions].flatten(1).to(again.device, torch.float32) for x in (again, first))
             errors = (theirs - ours).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-30)
-        has_tf32 = self._device.type != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        has_tf32 = self._device.type != "cpu" and cuda.matmul.fp32_precision == "tf32"
         is_exact = then.itemsize >= 4 and not (self._autocast[1] or has_tf32)
         # The median, since a near tie in a router may fall the other way for a few tokens.
         return again if errors.median() <= (1e-3 if is_exact else 0.5) else None
@@ -82,14 +94,15 @@ class Rerun:
             }
             if (again := self._run(aliases)) is None:
                 raise RuntimeError(
-                    "kernelize dropped the pads, and needs the model for their logits' gradient"
+                    "kernelize dropped the pads, and needs the model unchanged for their logits' gradient"
                 )
             return torch.autograd.grad(
                 again, [*aliases.values()], grad.to(again), create_graph=creates_graph, allow_unused=True
             )
 
     def _run(self, aliases: Mapping[int, Tensor]) -> Tensor | None:
-        if (model := self._model()) is None or len(modules := [*model.modules()]) != len(self._settings):
+        vars(model := object.__new__(self._class)).update(self._attributes)
+        if len(modules := [*model.modules()]) != len(self._settings):
             return None
         copies = [*plain_copies(modules).values()]
         for module, copy, settings in zip(modules, copies, self._settings, strict=True):
@@ -111,6 +124,7 @@ class Rerun:
         with (
             _drawing_from(self._generators, self._device),
             torch.autocast(self._device.type, *self._autocast),
+            sdpa_kernel(self._kernels),
         ):
             return copies[0].forward(**given)["logits"]  # type: ignore[no-any-return]
 
