@@ -73,6 +73,7 @@ def examine(case, device, *, bf16, batches=(), change=polykernel.kernelize):
 
 def _examine_batches(result, model, untouched, inputs, batches):
     """A batch that the untouched model cannot take, or that gives it NaN, is left out."""
+    usual = _padding_entry(model)  # Its reason does not depend on which batches follow.
     for kind, checkpoints in batches:
         if checkpoints and not model.supports_gradient_checkpointing:
             continue
@@ -85,11 +86,18 @@ def _examine_batches(result, model, untouched, inputs, batches):
             continue
         if all(tensor.isfinite().all() for tensor in expected.values()):
             result.errors[kind + ", checkpointed" * checkpoints] = _fp32_error(_step(model, batch), expected)
+    if (entry := _padding_entry(model)) is None:
+        result.why_padding_stays = "it takes no mask"
+    elif not entry.calls:
+        result.why_padding_stays = (
+            next(iter(entry.fallbacks), entry.reason) if usual.backend else usual.reason
+        )
+    result.drops_padding = not result.why_padding_stays
+
+
+def _padding_entry(model):
     found = polykernel.report(model)
-    entry = next((e for e in (*found.replaced, *found.skipped) if (e.kind, e.path) == ("padding", "")), None)
-    result.drops_padding = entry is not None and entry.calls > 0
-    if not result.drops_padding:
-        result.why_padding_stays = next(iter(entry.fallbacks), entry.reason) if entry else "it takes no mask"
+    return next((e for e in (*found.replaced, *found.skipped) if (e.kind, e.path) == ("padding", "")), None)
 
 
 def _rearranged(inputs, kind):

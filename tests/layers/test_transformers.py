@@ -147,7 +147,9 @@ def test_offloaded_weights_are_reported_where_they_run(first, native_device):
     expected = polykernel.report(polykernel.kernelize(copy.deepcopy(model).to(native_device)))
     accelerate.cpu_offload(polykernel.kernelize(model) if first else model, native_device)
     assert model.lm_head.weight.is_meta
-    assert polykernel.report(model if first else polykernel.kernelize(model)) == expected
+    found = polykernel.report(model if first else polykernel.kernelize(model))
+    assert found.replaced == [entry for entry in expected.replaced if entry.kind != "padding"]
+    assert [(entry.kind, "offloaded" in entry.reason) for entry in found.skipped] == [("padding", True)]
 
 
 def test_lora_added_afterwards(native_device, calls):

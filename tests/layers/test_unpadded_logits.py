@@ -4,10 +4,11 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from layers.batches import assert_close, assert_same_step, counts, entry, padded, reasons, stepped
+from layers.batches import MASKS, assert_close, assert_same_step, counts, entry, padded, reasons, stepped
 from layers.models import causal_lm, twins
 from layers.test_logits import MEMORY, OBSERVERS, accumulated, grads, penalised, retained
 from setups.training import with_lora
@@ -252,3 +253,9 @@ def test_second_derivatives_through_them(llamas, inputs):
         return torch.autograd.grad(sum(each.square().sum() for each in first), [*model.parameters()])
 
     assert_close(*map(penalty_gradients, llamas))
+
+
+def test_threads_that_share_a_model(llamas, native_device):
+    batches = [padded(mask, native_device) for mask in MASKS if mask != "one token"] * 6
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(*([*pool.map(lambda each, m=model: m(**each).loss, batches)] for model in llamas))
