@@ -31,8 +31,13 @@ def redecorated(decorated: Any, function: FunctionType) -> FunctionType:
     return function
 
 
-def copy_function(model: FunctionType, code: CodeType, closure: list[CellType]) -> FunctionType:
-    function = FunctionType(code, model.__globals__, model.__name__, model.__defaults__, tuple(closure))
+def copy_function(
+    model: FunctionType, code: CodeType, closure: list[CellType], names: dict[str, Any] | None = None
+) -> FunctionType:
+    """`names` are its globals, if not the model's."""
+    function = FunctionType(
+        code, names or model.__globals__, model.__name__, model.__defaults__, tuple(closure)
+    )
     for name in ("__kwdefaults__", "__qualname__", "__module__", "__doc__"):
         setattr(function, name, getattr(model, name))
     vars(function).update(vars(model))

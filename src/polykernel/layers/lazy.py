@@ -56,19 +56,9 @@ class Lazy(Valueless):
         """torch's own goes round `__torch_function__`."""
         return self.value.as_subclass(cls)
 
-    # Compiled code breaks its graph here. Where it may not, it takes the values as its input.
-
     @cached_property
-    def detached(self) -> Tensor:
+    def computed(self) -> Tensor:
         return self.value.detach()
-
-    @subclasses.OnlyForFullGraphs
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["detached"], None
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
-        return inner["detached"]
 
     @classmethod
     @subclasses.inline_only

@@ -3,19 +3,17 @@
 import sys
 from contextlib import nullcontext
 from functools import partial
-from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn import functional
 
 from ...ops._context import autocast_dtype
 from ...ops.attention.documents import attend, has_flash
 from ..calls import count_call, count_fallback, replayed
 from .layout import Layout, Part, blind_queries_give_zeros
-from .masks import meaning_of
+from .masks import meaning_of, sdpa_is_patched
 from .packing import gather, scatter
 
 KIND = "attention"
@@ -28,12 +26,8 @@ _EXTRAS = "it has a bias, a cap or sinks, or its tensors are not of the mask's s
 _IRREGULAR = "a masked position needed a part of its row, or a window spanned masked positions"
 _BLIND = "a masked position saw no key, for which this device's SDPA has a result of its own"
 _SHORT = "its rows were too short to gain"
-# What transformers passes on to any attention function, and SDPA ignores.
-_IGNORED = {
-    *("sliding_window", "position_ids", "use_cache", "cache_position", "num_items_in_batch", "shift_labels"),
-    *("output_hidden_states", "output_router_logits", "return_dict", "deterministic", "is_causal", "seq_idx"),
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "scaling", "dropout"),
-}
+# Of the options that SDPA reads, these are dealt with here. It ignores `is_causal` if it has a mask.
+_HANDLED = ("scaling", "dropout", "is_causal")
 # On an accelerator, the length from which a launch or a copy for each document costs less than a mask.
 _LONG = 512
 
@@ -84,11 +78,7 @@ def _obstacle(
     function: Any, owner: Any, layout: Layout, tensors: tuple[Tensor, Tensor, Tensor], options: dict[str, Any]
 ) -> str | None:
     is_sdpa = getattr(function, "__globals__", None) is getattr(sys.modules.get(_SDPA), "__dict__", 0)
-    if (
-        not is_sdpa
-        or layout.dtype != torch.bool
-        or type(functional.scaled_dot_product_attention) is not BuiltinFunctionType
-    ):
+    if not is_sdpa or layout.dtype != torch.bool or sdpa_is_patched():
         return _NOT_SDPA
     if options.get("dropout"):
         return _DROPOUT
@@ -99,7 +89,7 @@ def _obstacle(
     groups = getattr(owner, "num_key_value_groups", 1)
     if not (q.shape[1] == k.shape[1] * groups == v.shape[1] * groups and q.device == layout.device):
         return _EXTRAS
-    if any(name not in _IGNORED and _is_read(function, name, value) for name, value in options.items()):
+    if any(name not in _HANDLED and _is_read(function, name, value) for name, value in options.items()):
         return _EXTRAS
     if (parts := layout.parts) is None:
         return _IRREGULAR

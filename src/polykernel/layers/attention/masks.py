@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -17,11 +17,10 @@ from ..._compat.attention import attention_implementation
 from ..._compat.modes import has_function_modes
 from ..._compat.modules import is_compiled
 from ..._compat.versions import version_of
-from ...ops.attention.documents import Visibility
 from ...ops.loss.loop import may_wait
 from ...runtime import backends
 from ..calls import replayed
-from ..decorators import redecorated, wrapper_chain
+from ..decorators import copy_function, redecorated, wrapper_chain
 from ..lazy import Lazy
 from .layout import Layout
 from .packing import Packing
@@ -112,11 +111,13 @@ def mask_function_for(module: nn.Module, function: Any, copies: dict[int, Any]) 
     return function if is_compiling() else partial(_create, module, function, copies)
 
 
+def sdpa_is_patched() -> bool:
+    return type(functional.scaled_dot_product_attention) is not BuiltinFunctionType
+
+
 def can_skip_masks(mask: Tensor) -> bool:
     """Whether nothing traces or patches torch, and the host may look at this tensor."""
-    is_patched = (
-        type(functional.scaled_dot_product_attention) is not BuiltinFunctionType or has_function_modes()
-    )
+    is_patched = sdpa_is_patched() or has_function_modes()
     return not (subclasses.MISSING or is_patched or backends.forced == "reference") and may_wait(mask)
 
 
@@ -136,7 +137,7 @@ def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: 
     rule = rule_of(function, kwargs, implementation) if is_served else None
     if rule is None or ("cache_position" in given and not _counts_from_zero(given["cache_position"])):
         return function(**kwargs)
-    sees = rule.sees if (rule.sees.window or 0) < embeds.shape[1] else Visibility(rule.sees.causal)
+    sees = rule.sees.within(embeds.shape[1])
     positions = given.get("position_ids") if rule.separates else None
     real, starts = _on_host(embeds.shape[:2], mask, positions, batch, copies)
     if sees.window is None and starts is None and real.all():  # transformers need not wait to find the same.
@@ -154,9 +155,9 @@ def _with_stand_ins(decorated: Any, stand_in: Callable[[Any], Any]) -> Any:
     function = wrapper_chain(decorated)[-1]
     names = function.__globals__
     used = {name: _replaced(names[name], stand_in) for name in function.__code__.co_names if name in names}
-    copy = FunctionType(function.__code__, names | used, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return redecorated(decorated, copy)
+    return redecorated(
+        decorated, copy_function(function, function.__code__, list(function.__closure__ or ()), names | used)
+    )
 
 
 def _replaced(value: Any, stand_in: Callable[[Any], Any]) -> Any:

@@ -70,15 +70,13 @@ def _recognize(
     if builder.__module__ != _MASKING:
         return None
     with torch.device("cpu"):
-        real = torch.tensor([[1] * 9, [1] * 6 + [0] * 3, [0, 0, 1, 1, 0, 1, 1, 1, 1]], device="cpu")
-        positions = torch.tensor(
-            [[*range(9)], [0, 1, 2, 3, 4, 5, 0, 0, 1], [3, 4, 7, 8, 9, 10, 11, 11, 2]], device="cpu"
-        )
+        real = torch.tensor([[1] * 9, [1] * 6 + [0] * 3, [0, 0, 1, 1, 0, 1, 1, 1, 1]])
+        positions = torch.tensor([[*range(9)], [0, 1, 2, 3, 4, 5, 0, 0, 1], [3, 4, 7, 8, 9, 10, 11, 11, 2]])
         samples = {
             "config": SimpleNamespace(
                 is_causal=is_causal, sliding_window=_PROBE_WINDOW, **{IMPLEMENTATION: implementation}
             ),
-            "embeds": torch.zeros(3, 9, 1, dtype=torch.float32, device="cpu"),
+            "embeds": torch.zeros(3, 9, 1, dtype=torch.float32),
             "attention_mask": real,
             "position_ids": positions,
             "cache_position": positions[0],

@@ -186,20 +186,9 @@ class DeferredLogits(Valueless):
         self.value("as_subclass")
         return self.view_as(self).as_subclass(cls)
 
-    # Compiled code breaks its graph at these logits, so that a loss in it is still fused. Where it may not,
-    # it takes their values as its input.
-
     @property
     def computed(self) -> Tensor:
         return self.value("torch.compile")
-
-    @subclasses.OnlyForFullGraphs
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["computed"], None
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
-        return inner["computed"]
 
     @classmethod
     @subclasses.inline_only

@@ -18,6 +18,17 @@ class Valueless(Tensor):
         """`other.data = self` is about to take its memory."""
         raise NotImplementedError
 
+    # Compiled code breaks its graph at this tensor, so that a loss in it is still fused. Where it may not, it
+    # takes as its input the subclass's `computed`: the values, with no graph.
+
+    @subclasses.OnlyForFullGraphs
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["computed"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
+        return inner["computed"]
+
 
 def forbid_access(wrapper: Tensor) -> None:
     """Native code that takes its memory without an operator gets an error, not a null address."""

@@ -15,7 +15,7 @@ from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE
 from ..attention.packing import to_device
 from ..lazy import Lazy
 from .rerun import Rerun
-from .survey import is_distributed
+from .survey import has_process_group
 
 _CASTS = ("to", "float", "half", "bfloat16", "contiguous")
 _GRADIENTS = ("register_hook", "retain_grad", "retains_grad", "grad", "grad_fn")
@@ -104,7 +104,7 @@ class UnpaddedLogits(Lazy):
 
 def unpadded_logits(first: Tensor, dropped: Dropped) -> Tensor:
     variables = dropped.rerun.variables() if dropped.rerun is not None and first.requires_grad else []
-    if variables and is_distributed():  # DDP would wait for each parameter that the graph leads to.
+    if variables and has_process_group():  # DDP would wait for each parameter that the graph leads to.
         used = _leaves_of(first)
         variables = [each for each in variables if id(each) in used or not isinstance(each, nn.Parameter)]
     logits: UnpaddedLogits = _apply_join(first, dropped, [*map(id, variables)], *variables)

@@ -57,8 +57,12 @@ class Rerun:
 
     def variables(self) -> list[Tensor]:
         """The inputs and parameters that have a gradient."""
-        tensors = *self._given.values(), *(reference() for *_, reference in self._parameters)
-        return [*{id(x): x for x in tensors if isinstance(x, Tensor) and x.requires_grad}.values()]
+        return [x for x in self._tensors().values() if x.requires_grad]
+
+    def _tensors(self) -> dict[int, Tensor]:
+        """The inputs and parameters, by id."""
+        values = *self._given.values(), *(reference() for *_, reference in self._parameters)
+        return {id(x): x for x in values if isinstance(x, Tensor)}
 
     def logits(self, first: Tensor, kept: Tensor) -> Tensor | None:
         """None if the weights have changed. `first` are the call's own, and hold at the positions `kept`."""
@@ -84,7 +88,7 @@ class Rerun:
     def gradients(self, variables: Sequence[int], grad: Tensor) -> Sequence[Tensor | None]:
         """Of the tensors with those ids. They stay out of this graph, so that their hooks fire once."""
         creates_graph = torch.is_grad_enabled()
-        tensors: Any = {id(x): x for x in (*self._given.values(), *(each() for *_, each in self._parameters))}
+        tensors = self._tensors()
         with torch.enable_grad():
             aliases = {
                 key: tensors[key].view_as(tensors[key])

@@ -13,6 +13,7 @@ from ..._compat.modules import hooks_of, is_compiled, is_watched, own_parameters
 from ..._compat.parallel import FSDP_MANAGED
 from ..binding import free_slot
 from ..calls import is_ordinary
+from ..rewrite.effects import comes_from
 from .copies import has_users_code
 
 _SCALARS = {bool, int, float, str, type(None), FunctionType, BuiltinFunctionType, type}
@@ -57,7 +58,7 @@ def copy_settings(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in own.items() if not callable(value)} | {"training": module.training}
 
 
-def is_distributed() -> bool:
+def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
@@ -79,12 +80,12 @@ def obstacle_in_layers(layers: Collection[nn.Module], *, zeroes: bool) -> str | 
     if zeroes:  # The hooks of a layer itself see the padded batch.
         inner = [module for layer in layers for module in layer.modules() if module is not layer]
         return watcher(inner, (*_HARMLESS, _FSDP))
-    return _REENTRANT if is_distributed() and any(map(checkpoints_reentrantly, layers)) else None
+    return _REENTRANT if has_process_group() and any(map(checkpoints_reentrantly, layers)) else None
 
 
 def watcher(modules: Sequence[nn.Module], harmless: tuple[str, ...]) -> str | None:
     for module in modules:
         for hook in hooks_of(module):
-            if not str(getattr(hook, "__module__", "")).startswith(harmless):
+            if not comes_from(hook, harmless):
                 return f"a {type(module).__name__} in it has a hook"
     return None

@@ -19,6 +19,7 @@ from ..._compat.modules import (
 )
 from ...recognize import Experts
 from ...recognize.formulas import Refusal
+from ...recognize.probe import own_tensors
 from ..binding import is_ours
 from ..calls import is_ordinary
 from ..mxfp4 import PackedExperts
@@ -37,7 +38,7 @@ class Twin:
 
     def __init__(self, model: nn.Module) -> None:
         originals = [*model.modules()]
-        tensors = (each for module in originals for each in _tensors_of(module))
+        tensors = (each for module in originals for each in own_tensors(module).values())
         self._numbers = self.noise([max((sum(each.shape) for each in tensors), default=0) + _OFFSETS], 0)
         self._offset = 0
         self.layers: set[nn.Module] = set()
@@ -135,11 +136,6 @@ class _Unknown:
         raise Refusal("it computes with a value that the proof cannot follow")
 
     __call__ = __getattr__ = __bool__ = __eq__ = __ne__ = __getitem__ = __iter__ = _refuse
-
-
-def _tensors_of(module: nn.Module) -> list[Tensor]:
-    tables = own_parameters(module), own_buffers(module), vars(module)
-    return [value for table in tables for value in table.values() if isinstance(value, Tensor)]
 
 
 def _fusions_for_masks(module: nn.Module) -> tuple[Fusion | Wrapper, ...]:

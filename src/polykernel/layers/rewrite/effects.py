@@ -111,7 +111,7 @@ def has_hooks_inside(module: nn.Module) -> bool:
     """Whether a hook below the module may be watching its tensors. A compiled graph does not ask."""
     if is_compiling() or _UNHOOKED.get(module) == (made := RemovableHandle.next_id):
         return False
-    if not all(_comes_from(hook, _HARMLESS_HOOKS) for hook in hooks_below(module)):
+    if not all(comes_from(hook, _HARMLESS_HOOKS) for hook in hooks_below(module)):
         return True
     _UNHOOKED[module] = made
     return False
@@ -122,7 +122,7 @@ def _writes_nothing(layer: nn.Module) -> bool:
     if cls.forward is not nn.Module.forward:  # A container is never called.
         if has_hooks(layer):
             hooks = (hook for table in forward_hooks(layer) for hook in table.values())
-            if is_watched(cls) or not all(_comes_from(hook, _DISTRIBUTED) for hook in hooks):
+            if is_watched(cls) or not all(comes_from(hook, _DISTRIBUTED) for hook in hooks):
                 return False
         if (forward := attributes.get("forward")) is not None:
             record: Any = attributes.get("_polykernel")
@@ -137,7 +137,7 @@ def _writes_nothing(layer: nn.Module) -> bool:
     return not inside or all(child is None or _writes_nothing(child) for child in inside.values())
 
 
-def _comes_from(hook: object, packages: tuple[str, ...]) -> bool:
+def comes_from(hook: object, packages: tuple[str, ...]) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(packages)
 
 

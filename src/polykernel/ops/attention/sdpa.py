@@ -11,6 +11,7 @@ from .._gradients import pull_back
 from . import flash
 from .bounds import read_lengths
 from .layout import WINDOW_BLOCK, Band, Run, Visibility, batches, common_dim, readable, runs_of
+from .reference import scale_for
 
 
 def forward(
@@ -58,7 +59,7 @@ def by_document(
         return q.new_zeros(*q.shape[:2], value_dim) + sum(x[:0].sum() for x in (q, k, v))
     sees, dim = sees.within(longest), 0
     if q.is_cpu and q.shape[2] != value_dim:  # SDPA would take its unfused path, which is quadratic.
-        dim, scale = common_dim(q, v), q.shape[2] ** -0.5 if scale is None else scale
+        dim, scale = common_dim(q, v), scale_for(q, scale)
     q, k, v = (readable(x, dim) for x in (q, k, v))
     if (groups := q.shape[1] // k.shape[1]) > 1 and not _fuses_groups(q, v, sees):
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
