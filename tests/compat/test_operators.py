@@ -181,7 +181,7 @@ def test_results_are_right_with_no_private_name():
     wanted = (
         "a_model_agrees or test_hooks_on_parameters and rope or half_precision"
         " or test_promises and (add_rms_norm or moe or linear_cross_entropy)"
-        " or test_promises and varlen_attention and not nan"  # SDPA itself drops a short document's NaN.
+        " or test_promises and varlen_attention"
     )
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", *tests, "-k", f"not interpreter and ({wanted})"],

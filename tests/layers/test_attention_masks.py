@@ -116,6 +116,14 @@ def test_random_batches(native_device):
     check()
 
 
+def test_a_query_of_nan_is_not_hidden(native_device):
+    models = twins(causal_lm("llama"), native_device)
+    for model in models:
+        model.model.layers[0].self_attn.q_proj.weight.data[0, 0] = torch.nan
+        assert model(**packed([(3, 4)], native_device)).loss.isnan()
+    assert counts(models[0], "attention") == (1, 0)
+
+
 def test_a_users_own_mask_keeps_the_models_path(native_device):
     models, inputs = twins(causal_lm("llama"), native_device), padded("right", native_device)
     prefix = torch.ones(3, 1, 8, 8, dtype=torch.bool, device=native_device).tril()

@@ -8,10 +8,7 @@ from torch import Tensor
 
 from ..._compat import attention as aten
 from .bounds import read_lengths
-from .layout import WINDOW_BLOCK, Band, Visibility, batches, common_dim, readable, runs_of
-
-# Without a mask, the kernel gives zeros for a query of NaN if its keys do not fill a vector.
-_WIDEST_VECTOR = 16
+from .layout import WIDEST_VECTOR, WINDOW_BLOCK, Band, Visibility, batches, common_dim, readable, runs_of
 
 
 def forward(
@@ -62,7 +59,7 @@ def _calls(
     for run, *parts in zip(runs, *(batches(x, runs) for x in (*by_query, *by_key)), strict=True):
         of_queries, of_keys = parts[: len(by_query)], parts[len(by_query) :]
         if band is None or sees.within(run.keys).window is None:
-            zeros = by_query[0].new_zeros(1, run.keys) if run.keys < _WIDEST_VECTOR else None
+            zeros = by_query[0].new_zeros(1, run.keys) if run.keys < WIDEST_VECTOR else None
             yield of_queries, of_keys, {"is_causal": sees.causal, "attn_mask": zeros}
             continue
         for queries, keys, mask in band.blocks(run.keys):

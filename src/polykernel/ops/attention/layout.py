@@ -12,6 +12,8 @@ from .._context import autocast_dtype
 
 # Queries in one call, where a window needs a mask.
 WINDOW_BLOCK = 256
+# Without a mask, the CPU's kernel gives zeros for a query of NaN if its keys do not fill a vector.
+WIDEST_VECTOR = 16
 # A GPU's kernels read 16 bytes at a time.
 _ALIGNMENT = 8
 

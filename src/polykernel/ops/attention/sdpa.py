@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from .._gradients import pull_back
 from . import flash
 from .bounds import read_lengths
-from .layout import WINDOW_BLOCK, Band, Run, Visibility, batches, common_dim, readable, runs_of
+from .layout import WIDEST_VECTOR, WINDOW_BLOCK, Band, Run, Visibility, batches, common_dim, readable, runs_of
 from .reference import scale_for
 
 
@@ -71,6 +71,8 @@ def by_document(
         for run, q, k, v in parts
     ]
     output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    if q.is_cpu and any(0 < run.keys < WIDEST_VECTOR for run in runs):
+        output = output.masked_fill(q.detach().amax(2, keepdim=True).isnan(), torch.nan)
     return output if output.shape[2] == value_dim else output[..., :value_dim].contiguous()
 
 
