@@ -4,6 +4,7 @@ import copy
 import importlib
 import io
 import math
+import weakref
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -153,6 +154,29 @@ def test_the_default_cache_can_be_continued(llamas, right):
 
     assert_close(*map(next_logits, llamas))
     assert entry(llamas[0], "padding").calls == 1
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_default_cache_is_right_at_the_pads_too(llamas, right, mode):
+    def results(model):
+        with mode():
+            cache = model(**right).past_key_values
+            keys = cache.layers[1].keys + 0
+            loss = model(right["input_ids"][:, :1], past_key_values=cache).logits.sin().mean()
+        return keys, loss, torch.autograd.grad(loss, [*model.parameters()]) if loss.requires_grad else ()
+
+    assert_close(*map(results, llamas))
+    assert entry(llamas[0], "padding").calls == 1
+    assert "or the cache" in entry(llamas[0], "padding").reason
+
+
+def test_an_unused_cache_does_not_keep_the_weights(native_device, right):
+    model = twins(causal_lm("llama"), native_device)[0]
+    with torch.no_grad():
+        cache, weight = model(**right).past_key_values, weakref.ref(model.model.norm.weight)
+    assert cache.get_seq_length() == 8 and entry(model, "padding").reason.startswith("in calls with labels")
+    del model
+    assert weight() is None
 
 
 def test_positional_arguments_embeddings_and_tuples(llamas, right):

@@ -22,7 +22,7 @@ from .survey import obstacle, obstacle_in_layers, settings_of
 
 KIND = "padding"
 
-_READ = "the program reads the logits, which must then be right at the pads too; unpad=True gives zeros there"
+_READ = "the program reads the logits or the cache, pads included; unpad=True gives zeros there"
 _TRACED = "torch was traced or patched, or the reference backend was forced"
 _ALL_NEEDED = "every position was real or had a label"
 _RESTLESS = "its settings keep changing, and each change needs a new proof"

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from ..attention.masks import CURRENT, Batch
 from ..calls import count_call, count_fallback, replayed
 from .arguments import returns_dict
+from .cache import defer_cache
 from .decision import KIND, Plan, decide, note_read, zeroes
 from .logits import Dropped, unpadded_logits
 from .rerun import Rerun
@@ -94,10 +95,11 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
         return zero_masked(model.config, output, mask) if zeroes(record) else output
     count_call(model, KIND)
     plan.drop.packed.clear()
-    if zeroes(record):
+    if rerun is None:
         return zero_masked(model.config, output, mask, plan.proof.outputs)
+    defer_cache(output, model, rerun, on_read := partial(note_read, record, model.training))
     if "logits" in plan.proof.outputs:
-        dropped = Dropped(~plan.packing.kept, rerun, partial(note_read, record, model.training))
+        dropped = Dropped(~plan.packing.kept, rerun, on_read)
         if not output["logits"].requires_grad:
             dropped.outlive(model, output["logits"])
         output["logits"] = unpadded_logits(output["logits"], dropped)

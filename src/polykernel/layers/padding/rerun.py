@@ -64,24 +64,22 @@ class Rerun:
         values = *self._given.values(), *(reference() for *_, reference in self._parameters)
         return {id(x): x for x in values if isinstance(x, Tensor)}
 
+    def output(self) -> Any:
+        """The model's, with a graph if gradients are on. None if the weights have changed."""
+        now, then = self._watched(), self._sample
+        is_alike = now is not None and (now.device, now.dtype) == (then.device, then.dtype)
+        return self._run(self._tensors()) if is_alike and _sample_of(now).equal(then) else None  # type: ignore[arg-type]
+
     def logits(self, first: Tensor, kept: Tensor) -> Tensor | None:
         """None if the weights have changed. `first` are the call's own, and hold at the positions `kept`."""
-        now, then = self._watched(), self._sample
-        if (
-            now is None
-            or (now.device, now.dtype) != (then.device, then.dtype)
-            or not _sample_of(now).equal(then)
-        ):
-            return None
         with torch.no_grad():
-            again = self._run({})
-            if again is None or again.shape != first.shape:
+            if (output := self.output()) is None or (again := output["logits"]).shape != first.shape:
                 return None
             positions = kept.nonzero()[:: max(1, int(kept.sum()) // _COMPARED_TOKENS)].T.unbind()
             theirs, ours = (x[positions].flatten(1).to(again.device, torch.float32) for x in (again, first))
             errors = (theirs - ours).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-30)
         has_tf32 = self._device.type != "cpu" and cuda.matmul.fp32_precision == "tf32"
-        is_exact = then.itemsize >= 4 and not (self._autocast[1] or has_tf32)
+        is_exact = self._sample.itemsize >= 4 and not (self._autocast[1] or has_tf32)
         # The median, since a near tie in a router may fall the other way for a few tokens.
         return again if errors.median() <= (1e-3 if is_exact else 0.5) else None
 
@@ -96,15 +94,16 @@ class Rerun:
                 else tensors[key].detach().requires_grad_()
                 for key in variables
             }
-            if (again := self._run(aliases)) is None:
+            if (output := self._run(aliases)) is None:
                 raise RuntimeError(
                     "kernelize dropped the pads, and needs the model unchanged for their logits' gradient"
                 )
+            again = output["logits"]
             return torch.autograd.grad(
                 again, [*aliases.values()], grad.to(again), create_graph=creates_graph, allow_unused=True
             )
 
-    def _run(self, aliases: Mapping[int, Tensor]) -> Tensor | None:
+    def _run(self, aliases: Mapping[int, Tensor]) -> Any:
         vars(model := object.__new__(self._class)).update(self._attributes)
         if len(modules := [*model.modules()]) != len(self._settings):
             return None
@@ -130,7 +129,7 @@ class Rerun:
             torch.autocast(self._device.type, *self._autocast),
             sdpa_kernel(self._kernels),
         ):
-            return copies[0].forward(**given)["logits"]  # type: ignore[no-any-return]
+            return copies[0].forward(**given)
 
 
 def _reference(tensor: Tensor) -> Callable[[], Tensor | None]:
