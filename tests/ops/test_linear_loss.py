@@ -9,6 +9,7 @@ from torch.nn import functional
 from polykernel import ops
 from polykernel.measure.memory import peak_bytes
 from polykernel.ops.loss import chunks, layout, loop, reference
+from polykernel.ops.loss.kept import kept_tokens
 from support import accuracy
 
 FUNCTIONS = ["linear_cross_entropy", "linear_log_probs"]
@@ -66,7 +67,7 @@ def test_any_tokens_ignored_in_chunks_of_any_size(native_device, ignored, chunk,
 
 def test_the_loop_takes_another_row_loss(native_device):
     x, weight, target = head(native_device, tokens=13)
-    kept = loop.kept_tokens(target, -100)
+    kept = kept_tokens(target, -100)
 
     def squared_norm(logits, gradient, padding, tokens):
         tokens.losses.copy_(logits.square().sum(1))

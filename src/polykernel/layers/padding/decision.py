@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..._compat.modules import ACCELERATE_HOOK
 from ..._compat.parallel import FSDP_MANAGED
 from ...ops._context import autocast_dtype
+from ...ops.loss.kept import IGNORED
 from ..attention.layout import blind_queries_give_zeros
 from ..attention.masks import Batch, can_skip_masks
 from ..attention.packing import Packing
@@ -16,7 +17,7 @@ from ..binding import follow_fsdp
 from ..record import Record
 from .arguments import CallForm, form_of, is_per_token, usual_form
 from .layer import Drop, Layers
-from .positions import IGNORED, kept_positions
+from .positions import kept_positions
 from .proof import Proof, prove
 from .survey import obstacle, obstacle_in_layers, settings_of
 

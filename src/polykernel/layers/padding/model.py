@@ -8,9 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
+from ..._compat.versions import version_of
 from ..attention.masks import CURRENT, Batch
+from ..attention.packing import to_device
 from ..calls import count_call, count_fallback, replayed
 from .arguments import returns_dict
 from .cache import defer_cache
@@ -38,6 +41,18 @@ def _decided(batch: Batch | None) -> Iterator[None]:
         yield
     finally:
         _DECIDING.is_decided, CURRENT.batch = before
+
+
+@contextmanager
+def _versioned(mask: Tensor) -> Iterator[Tensor]:
+    """An inference tensor has no version, so only a second wait would show an edit by the model."""
+    if not mask.is_inference():
+        yield mask
+        return
+    version = version_of(copy := to_device(mask, mask.device))
+    yield copy
+    if version_of(copy) != version:
+        mask.copy_(copy)
 
 
 def deciding(forward: Callable[..., Any], *, zeroes_when_compiled: bool = False) -> Callable[..., Any]:
@@ -87,8 +102,9 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
         rerun = Rerun(
             plan.modules, plan.proof.settings, given, next(iter(plan.drop.forms)), plan.packing.device
         )
-    with _decided(batch and replace(batch, attention_mask=mask)):
-        output = forward(model, **given)
+    versioned = _versioned(mask) if batch else nullcontext(mask)
+    with versioned as seen, _decided(batch and replace(batch, attention_mask=seen)):
+        output = forward(model, **given | {"attention_mask": seen})
     if not isinstance(plan, Plan) or not plan.drop.has_run:
         if plan is not None:
             count_fallback(model, KIND, plan if isinstance(plan, str) else _UNSEEN)

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-IGNORED = -100
-
 
 def kept_positions(real: Tensor, labelled: Sequence[Tensor], pooled: Tensor, *, whole_rows: bool) -> Tensor:
     """The real ones, those whose own or next token has a label, and those that a pooler takes.

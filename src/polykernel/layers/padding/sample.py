@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.loss.kept import IGNORED
 from .arguments import CallForm
-from .positions import IGNORED
 
 _MASK = ("11111111111", "11111110000", "00001111111", "11011001111", "11110000000")
 ROWS, LENGTH = len(_MASK), len(_MASK[0])

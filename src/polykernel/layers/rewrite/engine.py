@@ -18,7 +18,7 @@ from .attention import AttentionCall, MaskFunction
 from .fusion import Finding, Fusion, Helper, Scope, Wrapper
 from .gated import GatedMul
 from .graph import Node
-from .head import Head, missed_loss
+from .head import Head, LossFunction, missed_loss
 from .lift import global_value, graph_of
 from .normed_rope import NormedRope
 from .patch import Patch
@@ -30,7 +30,7 @@ from .shared import SharedInput
 
 # An earlier rule has the first claim to a node.
 RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
-RULES += AttentionCall, MaskFunction
+RULES += AttentionCall, MaskFunction, LossFunction
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
 MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
 

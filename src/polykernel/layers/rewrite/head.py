@@ -17,6 +17,7 @@ from torch.nn import functional
 from ..._compat.modules import children
 from ...recognize.bytecode import code_objects
 from ..logits import call_head
+from ..logits.labels import count_labels, loss_function_for
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .head_calls import Way, announcer, call_inner_head, gemm_head
@@ -108,6 +109,23 @@ class Head(Fusion):
             else:  # A view of the weight would share its memory, and so is taken only if it is needed.
                 transpose, weight = patch.function_of(node.args[1]), node.args[1].operands[0]
                 patch.replace(node, f"{call}, {transpose}, ARG0, WEIGHT)", WEIGHT=weight)
+
+
+@dataclass(frozen=True)
+class LossFunction(Fusion):
+    """transformers' `self.loss_function(logits, labels, ...)`."""
+
+    ops = ("call",)
+
+    @classmethod
+    def match(cls, node: Node, scope: Scope) -> Finding | None:
+        fits = scope.attribute(node.callee) == "loss_function" and _named_labels(scope) == "labels"
+        has_head = fits and _declared_head(scope.module) is not None
+        return Finding(None, cls(node), serves="loss") if has_head else None
+
+    def rewrite(self, patch: Patch) -> None:
+        counted = patch.local("counted", f"{patch.name(count_labels)}(labels)")
+        patch.replace_syntax(self.node.syntax.func, f"{patch.name(loss_function_for)}(ORIGINAL, {counted})")
 
 
 def missed_loss(scope: Scope) -> Iterator[Finding]:

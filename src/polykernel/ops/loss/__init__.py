@@ -18,9 +18,10 @@ from .._plans import new_cache, remember
 from .._shards import whole
 from . import checks, linear, reference, sharded, unchunked, unfused
 from .chunks import DEFAULT_WORKSPACE_BYTES, FALLBACK_WORKSPACE_BYTES
+from .kept import kept_tokens, may_wait
 from .layout import Formula, Head, HeadNeeds
 from .linear import Factors, Labels, Results, Settings, lacks_kernels
-from .loop import kept_tokens, may_wait, widened
+from .loop import widened
 from .reduction import LossStats, reduce_kept, with_stats
 
 MOST_CASTS = 64

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...hardware import GemmTile, describe, plan_gemm
 from ...runtime.plan import VECTOR_BYTES
 from .chunks import Chunks
+from .kept import AsyncCount
 from .layout import Formula, Head, HeadNeeds, Tokens
 from .loop import ChunkLoop, Gradients, select
 
@@ -33,24 +34,6 @@ def is_aligned(matrix: Tensor) -> bool:
     (stride, step), width = matrix.stride(), matrix.shape[1]
     sizes = matrix.data_ptr(), stride * matrix.element_size(), width * matrix.element_size()
     return step == 1 and stride >= width and all(size % VECTOR_BYTES == 0 for size in sizes)
-
-
-class AsyncCount:
-    """`kept_tokens` in two steps. What is queued between them keeps the device busy during the wait."""
-
-    def __init__(self, target: Tensor, ignore_index: int) -> None:
-        is_kept = target != ignore_index
-        self.on_device = is_kept.sum()
-        self._copy, self._copied = self.on_device.to("cpu", non_blocking=True), None
-        if not target.is_cpu:
-            self._copied = torch.get_device_module(target.device).current_stream(target.device).record_event()
-        self.order = is_kept.view(torch.uint8).argsort(stable=True, descending=True)
-        """The indices of all tokens, with those that count first."""
-
-    def wait(self) -> int:
-        if self._copied is not None:
-            self._copied.synchronize()
-        return int(self._copy)
 
 
 class EpilogueLoop(ChunkLoop):

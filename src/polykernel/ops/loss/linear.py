@@ -24,14 +24,13 @@ from .._op import Derivative, Needs, operator
 from .._plans import new_cache
 from . import epilogue, fallback, reference, rows
 from .chunks import plan_loop
+from .kept import KNOWN, AsyncCount, kept_first, kept_tokens, may_wait
 from .layout import Formula, Head, HeadNeeds, Outputs, RowLoss, Tokens, Upstream
 from .loop import (
     ChunkLoop,
     Gradients,
     check_targets,
     empty_outputs,
-    kept_tokens,
-    may_wait,
     select,
     widened,
     with_outputs,
@@ -124,8 +123,10 @@ class _Pass:
         if settings.finds_kept and may_wait(target):
             chunks = plan(target.shape[0], gathers=True)
             # Only the GEMM with the epilogue can read on the device how many tokens there are.
-            if chunks.tile and chunks.bounded and not (chunks.copies and needs.needs_input):
-                kept = (pending := epilogue.AsyncCount(target, formula.ignore_index)).order
+            reads_count = chunks.tile and chunks.bounded and not (chunks.copies and needs.needs_input)
+            if reads_count and KNOWN.bound is None:
+                pending = AsyncCount(is_kept := target != formula.ignore_index)
+                kept = kept_first(is_kept)
             else:
                 kept = kept_tokens(target, formula.ignore_index)
         tokens = Tokens(target, *upstream) if kept is None else select(Tokens(target, *upstream), kept)

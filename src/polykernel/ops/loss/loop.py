@@ -8,7 +8,7 @@ target is the ignored index, take part in none of them.
 import torch
 from torch import Tensor
 
-from .._context import prefer_huge_pages, runs_directly
+from .._context import prefer_huge_pages
 from .chunks import Chunks
 from .layout import Head, HeadNeeds, Outputs, RowLoss, Tokens
 
@@ -139,22 +139,6 @@ def linear_into(logits: Tensor, head: Head) -> None:
         torch.mm(head.input, head.linear_weight.T, out=logits)
     else:
         torch.addmm(head.bias, head.input, head.linear_weight.T, out=logits)
-
-
-def may_wait(target: Tensor) -> bool:
-    """Whether the host may wait for the device, which it may not in a graph."""
-    if not runs_directly([target]) or target.is_meta:
-        return False
-    capturing = getattr(torch.get_device_module(target.device), "is_current_stream_capturing", None)
-    return capturing is None or not capturing()
-
-
-def kept_tokens(target: Tensor, ignore_index: int) -> Tensor | None:
-    """The indices of the tokens that count. None if all do, or if the host may not wait."""
-    if not may_wait(target):
-        return None
-    kept = (target != ignore_index).nonzero().squeeze(1)
-    return kept if kept.shape != target.shape else None
 
 
 def check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
