@@ -169,6 +169,24 @@ def test_a_prompt_adapter_is_refused(command, tmp_path):
     assert command("compare", tmp_path).is_refusal("PROMPT_TUNING", "adds tokens")
 
 
+def test_an_adapter_gets_no_second_one(command, adapter):
+    assert command("compare", adapter, "--job", "lora").is_refusal("give its base model")
+
+
+def test_qlora_on_saved_weights(command, tmp_path):
+    config = transformers.AutoConfig.for_model(**LLAMA)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    outcome = command("compare", tmp_path, "--job", "qlora", *QUICK)
+    assert outcome.status == 0
+    assert "in training on the qlora job" in outcome.out
+
+
+@pytest.mark.parametrize(("job", "library"), [("lora", "peft"), ("qlora", "bitsandbytes")])
+def test_the_lora_jobs_need_their_libraries(command, monkeypatch, job, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    assert command("compare", "--job", job).is_refusal(f"pip install {library}")
+
+
 def test_an_adapter_needs_peft(command, adapter, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     assert command("compare", adapter).is_refusal("pip install peft")

@@ -3,6 +3,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -11,10 +12,18 @@ from transformers.models.llama import modeling_llama
 
 from polykernel import ops
 from polykernel.measure.compare import compare
-from polykernel.measure.compare.batches import random_batch
+from polykernel.measure.compare.agreement import check_training
+from polykernel.measure.compare.batches import causal_batch, random_batch
 from polykernel.measure.compare.contenders import Contender
 from polykernel.measure.compare.jobs import plan_job
-from polykernel.measure.compare.models import random_model
+from polykernel.measure.compare.lora import quantized, with_lora
+from polykernel.measure.compare.models import (
+    copy_sharing_weights,
+    fp32_copy,
+    random_model,
+    weight_bytes,
+    weight_count,
+)
 from polykernel.measure.compare.phases import Decoder
 from polykernel.measure.compare.sources import find_source
 from polykernel.measure.compare.tasks import Task
@@ -326,6 +335,10 @@ ROBERTA = transformers.RobertaConfig(**SHAPE, intermediate_size=96, max_position
         (bert("Model"), {"optimizer": True}, "forward pass"),
         (bart(), {"embeddings": True}, "cannot be loaded alone"),
         (ROBERTA, {"length": 17}, "at most 16"),
+        (llama(), {"job": "lora", "lengths": (4, 8)}, "in the lora job every row"),
+        (bert("Model"), {"job": "lora"}, "lora is for training"),
+        (transformers.OpenAIGPTConfig(**SHAPE), {"job": "lora"}, "checkpointing, which OpenAIGPT"),
+        (llama(quantization_config={"quant_method": "gptq"}), {"job": "qlora"}, "this one is quantised"),
     ],
 )
 def test_a_job_that_makes_no_sense_is_refused(run, config, options, words):
@@ -358,3 +371,89 @@ def test_a_lora_folder_is_its_base_with_the_saved_adapter(tmp_path, config, task
     found = compare(folder, job="padded", length=16, tokens=3 if task.decodes else None, seconds=1e-3)
     assert (found.agrees, found.job.task, found.base_model) == (True, task.value, base.name_or_path)
     assert found.architecture == type(base).__name__
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("config", "job", "dtype"),
+    [
+        (llama(), "lora", "fp32"),
+        (llama(), "lora", "bf16"),
+        (llama(tie_word_embeddings=True), "qlora", "fp32"),
+        (llama(attention_bias=True), "qlora", "bf16"),
+        (transformers.GPT2Config(**SHAPE), "qlora", "bf16"),
+        (bert(), "qlora", "fp32"),
+        (bart(), "lora", "fp32"),  # Its layers' training flag also turns their dropout on.
+    ],
+)
+def test_the_lora_jobs_agree(run, config, job, dtype):
+    found = run(config, job=job, dtype=dtype, optimizer=True)
+    assert (found.agrees, found.job.name, found.job.real_share) == (True, job, 1)
+    assert found.gradients.limit < 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_qlora_is_set_up_as_users_do_it(dtype):
+    base = random_model(llama(), CPU, dtype)
+    model = quantized(base)
+    assert weight_count(model) == weight_count(base)
+    assert weight_bytes(model) > sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    assert torch.equal(model.lm_head.weight, base.lm_head.weight)
+    layers = [module for module in model.modules() if isinstance(module, bitsandbytes.nn.Linear4bit)]
+    assert len(layers) == 14
+    settings = {(each.quant_state.quant_type, each.quant_state.nested, each.compute_dtype) for each in layers}
+    assert settings == {("nf4", True, dtype)}
+
+    adapters = [each for each in with_lora(model).parameters() if each.requires_grad]
+    assert len(adapters) == 28
+    assert all(each.dtype == torch.float32 and 16 in each.shape and each.any() for each in adapters)
+    copied, exact = (
+        each.model.layers[0].mlp.up_proj.base_layer
+        for each in (copy_sharing_weights(model), fp32_copy(model))
+    )
+    assert copied.quant_state is layers[5].quant_state
+    original = base.model.layers[0].mlp.up_proj.weight
+    assert 0.05 < (exact.weight - original).norm() / original.norm() < 0.15
+    assert not torch.equal(exact.weight, exact.weight.bfloat16().float())
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("fp32", 0.002), ("bf16", 0.1)])
+@pytest.mark.parametrize("job", ["lora", "qlora"])
+def test_wrong_gradients_of_the_adapters_disagree(run, monkeypatch, job, dtype, error):
+    def spoiled(model, **options):
+        model.get_base_model().model.norm.register_forward_pre_hook(
+            lambda _, args: args[0] + error * (args[0] - args[0].detach())
+        )
+        return model
+
+    monkeypatch.setattr("polykernel.measure.compare.run.kernelize", spoiled)
+    found = run(llama(), job=job, dtype=dtype)
+    assert (found.loss.agrees, found.gradients.agrees) == (True, False)
+
+
+def test_the_check_runs_under_checkpointing():
+    model = with_lora(random_model(llama(), CPU, torch.float32))
+    other, calls = copy_sharing_weights(model), []
+
+    def differ_when_recomputed(module, args):
+        calls.append(torch.is_grad_enabled())
+        return args[0] * (1.1 if calls.count(True) > 1 else 1.0)
+
+    other.get_base_model().model.layers[0].mlp.register_forward_pre_hook(differ_when_recomputed)
+    loss, gradients = check_training(model, other, causal_batch(torch.arange(16)[None]), torch.float32)
+    assert (loss.agrees, gradients.agrees) == (True, False)
+
+
+def test_half_precision_lora_trains_under_autocast_and_its_reference_does_not(
+    run, monkeypatch, native_device
+):
+    forward, seen = modeling_llama.LlamaRotaryEmbedding.forward, set()
+
+    def watched(self, x, *args, **options):
+        if torch.is_grad_enabled():
+            seen.add((x.dtype, torch.is_autocast_enabled(native_device.type)))
+        return forward(self, x, *args, **options)
+
+    monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "forward", watched)
+    run(llama(), job="lora", dtype="bf16")
+    assert seen == {(torch.bfloat16, True), (torch.float32, False)}

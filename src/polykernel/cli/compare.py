@@ -11,7 +11,7 @@ import argparse
 from rich.console import Console
 
 from ..measure.compare import RIVALS, Comparison, Job, Phase, compare
-from ..measure.compare.jobs import ACCELERATOR_BATCHES, CPU_BATCHES, FULL, JOBS, PACKED
+from ..measure.compare.jobs import ACCELERATOR_BATCHES, CPU_BATCHES, FULL, JOBS, LAYOUTS, PACKED
 from ..measure.devices import DTYPES
 from ..measure.timing import EAGER, OURS
 from ._options import DEFAULT_DTYPE, DEVICE_HELP, keywords, positive_integer, positive_number
@@ -23,7 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model = "a Hub name, or a model's or LoRA adapter's folder (default: a small Llama with 49,152 tokens)"
     add("name", nargs="?", metavar="MODEL", help=model)
     add("--random-weights", action="store_true", help="read only the config; perturb norm weights and biases")
-    jobs = "full rows (default), rows padded on the right, or documents packed by position_ids"
+    jobs = (
+        "full rows (default), rows padded on the right, documents packed by position_ids, or full rows with "
+        "rank-16 LoRA and checkpointing, for qlora on NF4 weights"
+    )
     add("--job", choices=JOBS, default=FULL, help=jobs)
     add(
         "--embeddings", action="store_true", help="run a forward pass without the head, as for a bare encoder"
@@ -44,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _defaults(axis: int) -> str:
     gpu, cpu = (
-        ", ".join(str(sizes[job][axis]) for job in JOBS) for sizes in (ACCELERATOR_BATCHES, CPU_BATCHES)
+        ", ".join(str(sizes[job][axis]) for job in LAYOUTS) for sizes in (ACCELERATOR_BATCHES, CPU_BATCHES)
     )
-    return f"default for the three jobs: {gpu}; on the CPU, {cpu}"
+    return f"default for full or LoRA, padded and packed: {gpu}; on the CPU, {cpu}"
 
 
 def _span(text: str) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -34,11 +34,16 @@ def check_training(
     """The loss and the gradients, against the untouched model in fp32."""
     half = dtype != torch.float32
     with _blaming_the_model("take a training step"):
-        exact = _run(_checkpointed(fp32_copy(model)) if half else model, batch)
-        eager = _distances(_run(model, batch) if half else exact, exact, half)
+        recompute = _recomputes_without_dropout(model, batch)
+        exact = _run(
+            _checkpointed(fp32_copy(model)) if half else model,
+            replace(batch, autocast=None),
+            recompute and not half,
+        )
+        eager = _distances(_run(model, batch, recompute) if half else exact, exact, half)
     if not all(map(math.isfinite, eager)):
         raise MeasureError(f"the untouched model's loss or gradients are not finite in {dtype}")
-    ours = _distances(_run(kernelized, batch), exact, half)
+    ours = _distances(_run(kernelized, batch, recompute), exact, half)
     return _check(ours[0], eager[0], FP32_LIMIT, half), _check(ours[1], eager[1], FP32_GRADIENT_LIMIT, half)
 
 
@@ -88,6 +93,26 @@ def _checkpointed(model: nn.Module) -> nn.Module:
     return model
 
 
+def _recomputes_without_dropout(model: nn.Module, batch: Batch) -> bool:
+    """Checkpointing needs a layer's training flag, by which a few models also turn the layer's dropout on."""
+    if not _start_recomputing(model.eval()):
+        return False
+    device = batch.tokens.device
+    generator = torch if device.type == "cpu" else torch.get_device_module(device)
+    before = generator.get_rng_state(), torch.get_rng_state()
+    with torch.no_grad():
+        batch.loss(model)
+    return all(map(torch.equal, before, (generator.get_rng_state(), torch.get_rng_state())))
+
+
+def _start_recomputing(model: nn.Module) -> bool:
+    """Sets that flag alone, so that the layers' children stay as they are. False without checkpointing."""
+    layers = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    for layer in layers:
+        layer.training = True
+    return bool(layers)
+
+
 def _distances(outcome: Outcome, exact: Outcome, half: bool) -> tuple[float, float]:
     # Token by token as well: in the mean alone, errors cancel, and eager may be exact by luck.
     per_token = (outcome.token_losses - exact.token_losses).abs().mean()
@@ -97,12 +122,14 @@ def _distances(outcome: Outcome, exact: Outcome, half: bool) -> tuple[float, flo
     return loss.item(), (each.square().mean().sqrt() if half else each.max()).item()
 
 
-def _run(model: nn.Module, batch: Batch) -> Outcome:
+def _run(model: nn.Module, batch: Batch, recompute: bool) -> Outcome:
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), batch.precision():
         token_losses = _token_losses(model, batch)
     # The loss is made as in training, while every dropout below stays off.
     model.training = unwrapped(model).training = True
+    if recompute:
+        _start_recomputing(model)
     loss = batch.loss(model)
     loss.backward()
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trainable(model)]

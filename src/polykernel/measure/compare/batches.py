@@ -1,5 +1,6 @@
 """A job's random tokens, laid out as transformers' collators do it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,14 +24,19 @@ class Batch:
     judged: Tensor
     """True at the positions whose outputs must be eager's."""
     real_tokens: int
+    autocast: torch.dtype | None = None
 
     @property
     def tokens(self) -> Tensor:
         tokens: Tensor = self.inputs["input_ids"]
         return tokens
 
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.tokens.device.type, self.autocast) if self.autocast else nullcontext()
+
     def loss(self, model: nn.Module) -> Tensor:
-        loss: Tensor = model(**self.inputs, labels=self.labels).loss
+        with self.precision():
+            loss: Tensor = model(**self.inputs, labels=self.labels).loss
         return loss
 
 

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import MeasureError
+from ..errors import MeasureError, require
 from .configs import text_config
 from .lengths import SHORTEST, Span, packed_lengths, padded_lengths
 from .results import Job
 from .tasks import Task
 
-FULL, PADDED, PACKED = JOBS = "full", "padded", "packed"
+FULL, PADDED, PACKED = LAYOUTS = "full", "padded", "packed"
+LORA, QLORA = LORA_JOBS = "lora", "qlora"  # Their rows are full.
+JOBS = LAYOUTS + LORA_JOBS
 CPU_BATCHES = {FULL: (1, 256), PADDED: (4, 128), PACKED: (1, 1024)}
 ACCELERATOR_BATCHES = {FULL: (2, 1024), PADDED: (8, 1024), PACKED: (1, 4096)}
 PROMPT_LENGTH, DECODED_TOKENS = 32, 128
@@ -34,7 +36,8 @@ def plan_job(
 ) -> Job:
     """`skeleton` is the model on the meta device."""
     _check_sense(name, task, skeleton, span, optimizer)
-    default_batch, default_length = (CPU_BATCHES if device.type == "cpu" else ACCELERATOR_BATCHES)[name]
+    defaults = CPU_BATCHES if device.type == "cpu" else ACCELERATOR_BATCHES
+    default_batch, default_length = defaults[FULL if name in LORA_JOBS else name]
     batch, positions = batch or default_batch, _max_positions(skeleton)
     if span:
         for end in span:
@@ -77,8 +80,12 @@ def plan_decoding(task: Task, skeleton: nn.Module, tokens: int | None) -> tuple[
 def _check_sense(name: str, task: Task, skeleton: Any, span: Span | None, optimizer: bool) -> None:
     if name not in JOBS:
         raise MeasureError(f"--job must be one of {', '.join(JOBS)}; got {name!r}")
-    if span and name == FULL:
-        raise MeasureError("--lengths needs --job padded or packed; in the full job every row has --length")
+    if span and name not in (PADDED, PACKED):
+        raise MeasureError(
+            f"--lengths needs --job padded or packed; in the {name} job every row has --length"
+        )
+    if name in LORA_JOBS:
+        _check_lora(name, task, skeleton)
     if optimizer and task is Task.EMBEDDING:
         raise MeasureError("--optimizer is for training, and embedding is a forward pass")
     if name == PACKED and task is not Task.CAUSAL_LM:
@@ -89,6 +96,20 @@ def _check_sense(name: str, task: Task, skeleton: Any, span: Span | None, optimi
     needed = {PADDED: "attention_mask", PACKED: "position_ids"}.get(name)
     if needed and needed not in inspect.signature(skeleton.forward).parameters:
         raise MeasureError(f"--job {name} needs {needed}, which {type(skeleton).__name__} does not take")
+
+
+def _check_lora(name: str, task: Task, skeleton: Any) -> None:
+    if task is Task.EMBEDDING:
+        raise MeasureError(f"--job {name} is for training, and embedding is a forward pass")
+    if not skeleton.supports_gradient_checkpointing:
+        raise MeasureError(
+            f"--job {name} needs gradient checkpointing, which {type(skeleton).__name__} lacks"
+        )
+    if name == QLORA and getattr(skeleton.config, "quantization_config", None):
+        raise MeasureError("--job qlora quantises the model, and this one is quantised; give the original")
+    require("peft", "peft", f"--job {name}")
+    if name == QLORA:
+        require("bitsandbytes", "bitsandbytes", "--job qlora")
 
 
 def _check_range(option: str, value: int, most: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ..errors import MeasureError, one_line, reason_of
+from ..errors import MeasureError, one_line, reason_of, require
 from ..timing import Progress
 from .configs import import_transformers
 from .tasks import Task, auto_class
@@ -67,7 +67,7 @@ def random_model(
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
     """So that no contender's weights are better placed or cached."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *_quant_states(model))})
 
 
 def fp32_copy(model: nn.Module) -> nn.Module:
@@ -76,7 +76,9 @@ def fp32_copy(model: nn.Module) -> nn.Module:
         for parameter in model.parameters()
         if parameter.is_floating_point()
     }
-    return copy.deepcopy(model, widened).float()
+    decoded = {id(module): _decoded(module) for module in model.modules() if _is_4bit(module)}
+    # transformers' own `float` refuses a model that was quantised.
+    return nn.Module.float(copy.deepcopy(model, {**widened, **decoded}))
 
 
 def unwrapped(model: nn.Module) -> Any:
@@ -88,5 +90,37 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def weight_count(model: nn.Module) -> int:
+    packed = sum(state.shape.numel() for state in _quant_states(model))
+    return int(packed) + sum(each.numel() for each in model.parameters() if _quant_state(each) is None)
+
+
 def weight_bytes(model: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    states = _quant_states(model)
+    scales = [state.absmax for state in (*states, *(state.state2 for state in states if state.nested))]
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers(), *scales))
+
+
+def _quant_state(parameter: nn.Parameter) -> Any:
+    """The shape and scales of one of bitsandbytes' 4-bit weights. None for any other."""
+    return getattr(parameter, "quant_state", None)
+
+
+def _quant_states(model: nn.Module) -> list[Any]:
+    return [state for state in map(_quant_state, model.parameters()) if state is not None]
+
+
+def _is_4bit(module: nn.Module) -> bool:
+    return any(_quant_state(parameter) is not None for parameter in module.parameters(recurse=False))
+
+
+def _decoded(layer: Any) -> nn.Linear:
+    """A plain fp32 layer, since a 4-bit one rounds its weight to the dtype that it was made from."""
+    functional = require("bitsandbytes.functional", "bitsandbytes", "a 4-bit model")
+    state = copy.copy(layer.weight.quant_state)
+    state.dtype = torch.float32
+    dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    dense.weight = nn.Parameter(functional.dequantize_4bit(layer.weight.data, state), requires_grad=False)
+    if layer.bias is not None:
+        dense.bias = nn.Parameter(layer.bias.detach().float(), layer.bias.requires_grad)
+    return dense

@@ -22,7 +22,7 @@ class Job:
     """The batch that is checked and timed."""
 
     name: str
-    """full, padded or packed."""
+    """full, padded, packed, lora or qlora."""
     task: str
     """causal LM, masked LM, seq2seq or embedding."""
     batch: int

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ...layers.entries import Entry
 from ...layers.kernelize import kernelize
@@ -14,9 +15,10 @@ from .agreement import check_embeddings, check_training
 from .batches import random_batch, random_prompt
 from .configs import quiet_transformers
 from .contenders import Contender, with_compile, with_liger
-from .jobs import FULL, plan_decoding, plan_job
+from .jobs import FULL, LORA_JOBS, QLORA, plan_decoding, plan_job
 from .lengths import Span
-from .models import copy_sharing_weights, unwrapped
+from .lora import quantized, with_lora
+from .models import copy_sharing_weights, unwrapped, weight_count
 from .phases import Timer
 from .results import FORMAT, Comparison, Group
 from .sources import find_source
@@ -54,6 +56,11 @@ def compare(
     loss = gradients = hidden = train = forward = decode = None
     with quiet_transformers(), _memory_errors_explained():
         source = find_source(name, random_weights, embeddings)
+        if source.adapter and job in LORA_JOBS:
+            raise MeasureError(
+                f"--job {job} adds adapters, and {name!r} is one; give its base model, "
+                f"{source.adapter.base!r}, or another --job"
+            )
         task, skeleton = source.task, source.skeleton()
         planned = plan_job(
             job,
@@ -69,6 +76,12 @@ def compare(
         decoding = plan_decoding(task, skeleton, tokens)
         inputs = random_batch(planned, source.config, target)
         model = source.load(target, DTYPES[dtype], progress)
+        if job == QLORA:
+            progress("quantising to NF4")
+            model = quantized(model)
+        if job in LORA_JOBS:
+            model = with_lora(model)
+            inputs = replace(inputs, autocast=None if dtype == "fp32" else DTYPES[dtype])
 
         progress("kernelizing")
         ours = kernelize(copy_sharing_weights(model), unpad=unpad or None)
@@ -102,7 +115,7 @@ def compare(
         model=source.name,
         base_model=source.adapter.base if source.adapter else None,
         architecture=type(unwrapped(model)).__name__,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=weight_count(model),
         random_weights=source.random_weights,
         dtype=dtype,
         backends=sorted({entry.backend for entry in layers.replaced}),
