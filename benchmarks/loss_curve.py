@@ -6,6 +6,8 @@ The same on a CPU:
     python benchmarks/loss_curve.py benchmarks/byte_llama.json --precision float32 --batch 4 --length 128
 A pretrained model, with fp32 weights under bf16 autocast:
     python benchmarks/loss_curve.py HuggingFaceTB/SmolLM2-135M-Instruct --learning-rate 2e-5
+The same with LoRA, which needs peft:
+    python benchmarks/loss_curve.py HuggingFaceTB/SmolLM2-135M-Instruct --lora
 """
 
 import argparse
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import polykernel
+from polykernel.measure.compare.lora import enable_checkpointing
 
 CONTENDERS = {
     "eager": lambda model: model,
@@ -38,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     parser.add_argument("--precision", choices=("autocast", "bfloat16", "float32"), default="autocast")
+    parser.add_argument("--lora", action="store_true", help="train rank-16 adapters, with checkpointing")
     parser.add_argument("--seed", type=int, default=0, help="of the random weights and the batches")
     parser.add_argument("--device", default=torch.accelerator.current_accelerator(True) or "cpu")
     args = parser.parse_args()
@@ -56,6 +60,15 @@ def model_and_tokens(name: str, text: str) -> tuple[nn.Module, Tensor]:
     if config.vocab_size < 256:
         raise SystemExit(f"bytes need a vocabulary of 256, but {name} has {config.vocab_size}")
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32), torch.tensor(list(text.encode()))
+
+
+def with_lora(model: nn.Module) -> nn.Module:
+    """On all linear layers but the head. PEFT keeps the adapters in fp32."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)  # Every contender starts from the same adapters.
+    enable_checkpointing(model)
+    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 
 
 def loss_curve(model: nn.Module, batches: Tensor, learning_rate: float, autocast: bool) -> Tensor:
@@ -98,7 +111,8 @@ def main() -> None:
     batches = windows[torch.randint(len(windows), (args.steps, args.batch))].to(args.device)
     dtype, curves = torch.bfloat16 if args.precision == "bfloat16" else torch.float32, {}
     for name, prepare in CONTENDERS.items():
-        began, model = time.perf_counter(), prepare(copy.deepcopy(start).to(args.device, dtype))
+        began, model = time.perf_counter(), copy.deepcopy(start).to(args.device, dtype)
+        model = prepare(with_lora(model) if args.lora else model)
         curves[name] = loss_curve(model, batches, args.learning_rate, args.precision == "autocast")
         replaced = sorted({f"{entry.kind} ({entry.backend})" for entry in polykernel.report(model).replaced})
         print(f"{name}: {time.perf_counter() - began:.1f} s", *replaced, sep=", ", flush=True)
