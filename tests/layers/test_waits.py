@@ -115,3 +115,12 @@ def test_an_edit_of_an_inference_mask_is_followed(native_device):
             results.append((model(**inputs).loss, inputs["attention_mask"]))
     assert_close(*results)
     assert results[0][1].sum() == 12
+
+
+def test_the_shifted_labels_of_one_row_reach_the_kernels_aligned(native_device, monkeypatch):
+    addresses, start = [], ChunkLoop.start
+    monkeypatch.setattr(
+        ChunkLoop, "start", lambda loop: addresses.append(loop._tokens.target.data_ptr()) or start(loop)
+    )
+    assert_same_step(twins(causal_lm("llama", layers=1), native_device), packed([(5, 3)], native_device))
+    assert [address % 16 for address in addresses] == [0]

@@ -68,5 +68,6 @@ def kept_tokens(target: Tensor, ignore_index: int) -> Tensor | None:
     if (count := KNOWN.bound.wait()) >= len(target):
         return None
     order = kept_first(is_kept := target != ignore_index)
-    assert_on_device(~is_kept[order[count]], "the loss has more targets than its model had labels")
+    first_left_out = order[count : count + 1]  # An index with no dimensions would be read on the host.
+    assert_on_device(~is_kept[first_left_out], "the loss has more targets than its model had labels")
     return order[:count]

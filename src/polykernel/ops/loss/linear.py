@@ -29,6 +29,7 @@ from .layout import Formula, Head, HeadNeeds, Outputs, RowLoss, Tokens, Upstream
 from .loop import (
     ChunkLoop,
     Gradients,
+    aligned,
     check_targets,
     empty_outputs,
     select,
@@ -129,7 +130,8 @@ class _Pass:
                 kept = kept_first(is_kept)
             else:
                 kept = kept_tokens(target, formula.ignore_index)
-        tokens = Tokens(target, *upstream) if kept is None else select(Tokens(target, *upstream), kept)
+        tokens = Tokens(target, *upstream)
+        tokens = tokens._replace(target=aligned(target)) if kept is None else select(tokens, kept)
         chunks = plan(count := tokens.target.shape[0], gathers=kept is not None)
         self._outputs = empty_outputs(x, count, *self._asked)
         shared = head, with_outputs(tokens, self._outputs), kept, needs, chunks

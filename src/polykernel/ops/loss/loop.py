@@ -8,6 +8,7 @@ target is the ignored index, take part in none of them.
 import torch
 from torch import Tensor
 
+from ...runtime.plan import VECTOR_BYTES
 from .._context import prefer_huge_pages
 from .chunks import Chunks
 from .layout import Head, HeadNeeds, Outputs, RowLoss, Tokens
@@ -148,6 +149,11 @@ def check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
             f"Target {target[wrong][0].item()} is out of bounds: there are {classes} classes, "
             f"and ignore_index is {ignore_index}"
         )
+
+
+def aligned(target: Tensor) -> Tensor:
+    """One row's shifted labels are a view at an odd address, for which Triton would compile again."""
+    return target.clone() if target.storage_offset() * target.element_size() % VECTOR_BYTES else target
 
 
 def widened(values: Tensor) -> Tensor:
