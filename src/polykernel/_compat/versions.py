@@ -1,6 +1,6 @@
 """Noticing a write to a tensor, and outlasting one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -60,3 +60,8 @@ def following_writes(view: Tensor) -> Tensor:
     if _set_creation_meta is not None and _DEFAULT_META is not None:
         _set_creation_meta(view, _DEFAULT_META)
     return view
+
+
+def have_changed(tensors: Sequence[Tensor], versions: list[object]) -> bool:
+    """For a check that autograd would make. Where versions cannot be asked, it is not made."""
+    return _HAS_VERSIONS and [*map(version_of, tensors)] != versions

@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.modules import ACCELERATE_FORWARD, REPLICATE
+from .decorators import wrapper_chain
 from .forwards import forward_function
 from .handle import Handle, bound_to, make_strong, module_of
 from .record import ATTRIBUTE, Record, record_of
@@ -35,6 +36,14 @@ def free_slot(module: nn.Module) -> str | None:
     current = attributes.get(slot)
     is_free = current is None or current == MethodType(type(module).forward, module) or is_ours(module, slot)
     return slot if is_free else None
+
+
+def can_wrap(module: nn.Module, plan: Record) -> bool:
+    try:
+        wrapper_chain(type(module).forward)
+    except LookupError:
+        return False
+    return free_slot(module) is not None and isinstance(plan.recipe or (), tuple)
 
 
 def why_no_slot(module: nn.Module) -> str:

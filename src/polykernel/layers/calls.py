@@ -21,7 +21,7 @@ from ..recognize.routes import Guard, Lookup, guard_of
 from ..runtime import backends, choose_backend
 from ..runtime.program import PLAIN_TENSORS
 from .handle import Handle
-from .recomputation import PASS, start_recording
+from .recomputation import PASS, Unasked, start_recording
 
 Answer = TypeVar("Answer")
 
@@ -110,6 +110,14 @@ def replayed(subject: object, question: str, answer: Answer) -> Answer:
         return answer
     settle = None if is_compiling() else getattr(hooks[0], PASS, None) or start_recording(hooks[0])
     return answer if settle is None else settle((id(subject), question), answer)
+
+
+def replayed_lazily(subject: object, question: str, ask: Callable[..., Answer], *args: Any) -> Answer:
+    """As `replayed`, for an answer that takes time. It may hold parameters, and is not asked for twice."""
+    if not is_grad_enabled() or (hooks := saved_tensors_hooks(True)) is None:
+        return ask(*args)
+    settle = getattr(hooks[0], PASS, None) or start_recording(hooks[0])
+    return ask(*args) if settle is None else settle((id(subject), question), Unasked(ask, args))
 
 
 def is_ordinary(value: object) -> bool:

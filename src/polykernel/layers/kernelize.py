@@ -27,6 +27,7 @@ def kernelize(
     device: Device | torch.device | str | None = None,
     use_fallback: bool | KernelizeFallback = True,
     unpad: bool | None = None,
+    offload: bool | None = None,
 ) -> Model:
     """Replace the model's layers with kernels, in place, and return it. `report` says what was done.
 
@@ -37,6 +38,9 @@ def kernelize(
     The layers skip a batch's padding where no program could tell. With `unpad=True` they do in every call,
     and the outputs are zero at the masked positions. With `unpad=False` they never do.
 
+    Where a step would crowd the device, checkpoints move to the host and MLPs run in tiles. `offload=True`
+    and `offload=False` decide that for every step.
+
     >>> model = kernelize(nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8)))
     >>> from polykernel import report
     >>> [(entry.path, entry.kind) for entry in report(model).replaced]
@@ -44,10 +48,13 @@ def kernelize(
     """
     require_module(model)
     mode, fallback = _checked_mode(mode), _checked_fallback(use_fallback)
-    if unpad is not None and not isinstance(unpad, bool):
-        raise TypeError(f"unpad must be True, False or None; got {unpad!r}")
+    for name, option in (("unpad", unpad), ("offload", offload)):
+        if option is not None and not isinstance(option, bool):
+            raise TypeError(f"{name} must be True, False or None; got {option!r}")
     names = users_names()
-    request = cache(lambda where: Request(target_of(where), mode, fallback, names, unpad=unpad))
+    request = cache(
+        lambda where: Request(target_of(where), mode, fallback, names, unpad=unpad, offload=offload)
+    )
     requests = {
         module: request(found if device is None else device)
         for module, (found, _) in placements(model).items()

@@ -21,7 +21,7 @@ KernelMapping = Mapping[str, Mapping[Any, Repository | Mapping[Mode, Repository]
 _Table = dict[str, dict[Device | None, dict[Mode, Repository]]]
 
 # The built-in kernels are under None, for every device: where they have no code, the reference runs.
-_LAYERS: dict[str, type] = dict.fromkeys(("rms_norm", "layer_norm", "activation"), BuiltInLayer)
+_LAYERS: dict[str, type] = dict.fromkeys(("rms_norm", "layer_norm", "activation", "linear"), BuiltInLayer)
 _LAYERS |= {"experts": RoutedExperts, **MAPPED_RULES}
 _BUILT_IN: _Table = {name: {None: {Mode.FALLBACK: BuiltIn(layer)}} for name, layer in _LAYERS.items()}
 _PROCESS_TABLE = {name: dict(devices) for name, devices in _BUILT_IN.items()}
@@ -87,12 +87,13 @@ class Request(Stored):
     # By layer name, each repository but the built-in ones, or the reason why there is no kernel.
     choices: dict[str, Repository | str] = field(default_factory=dict)
     unpad: bool | None = None
+    offload: bool | None = None
     # Each repository is asked once, however many layers want it, and even if it fails.
     _loaded: dict[Repository, Kernel | str] = field(default_factory=dict)
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = astuple(self.target), self.mode.value, self.fallback.value
-        return *options, self.names, self.choices, self.unpad
+        return *options, self.names, self.choices, self.unpad, self.offload
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         target, mode, fallback, *rest = state
@@ -108,6 +109,11 @@ class Request(Stored):
         if isinstance(found, str) or not found.built_in:
             self.choices[name] = found if isinstance(found, str) else found.repository
         return found
+
+    def why_not_built_in(self, name: str) -> str | None:
+        """For a name that only the built-in kernel can serve."""
+        kernel = self.select(name)
+        return kernel if isinstance(kernel, str) else None if kernel.built_in else "it cannot be mapped"
 
     def _look_up(self, name: str) -> Kernel | str:
         if not is_mapped(name):

@@ -11,6 +11,7 @@ from .binding import free_slot, why_no_slot
 from .experts import obstacle
 from .forwards import forward_function
 from .functions import FunctionKernels
+from .linear.planning import plan_adoption, plan_linears
 from .mapping import Request, is_mapped
 from .marks import Mark, foreign_functions_of, functions_called_by, mark_of
 from .mode import KernelizeFallback
@@ -40,7 +41,9 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> dict[nn.Module, Record]
             made = plan.recipe if isinstance(plan.recipe, tuple) else ()
             heads = (finding.announced_head for finding in findings if finding.fusion in made)
             announced_heads.update(head for head in heads if head is not None)
+    plan_linears(plans, requests)
     plan_padding(plans, requests)
+    plan_adoption(plans, requests)
     for module, plan in plans.items():
         if plan.recipe is not None:
             plan.function = forward_function(type(module).forward, plan.recipe)

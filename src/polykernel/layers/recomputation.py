@@ -7,7 +7,7 @@ each answer that depends on such state is recorded in forward, and given again i
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._compat.autograd import saved_tensors_hooks
 from .._compat.checkpoint import wrap_recomputation
@@ -19,6 +19,17 @@ _Answers = dict[tuple[int, str], list[tuple[Any, str | None]]]
 PASS = "_polykernel_pass"  # An attribute of the hook that packs a pass's saved tensors: its `settle`.
 
 
+class Unasked(NamedTuple):
+    """Stands for the answer `ask(*args)`, which a recomputation does not need."""
+
+    ask: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+def _asked(answer: Any) -> Any:
+    return answer.ask(*answer.args) if type(answer) is Unasked else answer
+
+
 def start_recording(pack: Any) -> Callable[[tuple[int, str], Any], Any] | None:
     """None unless `pack` is the hook of a checkpoint's forward."""
     answers: _Answers = defaultdict(list)
@@ -26,6 +37,7 @@ def start_recording(pack: Any) -> Callable[[tuple[int, str], Any], Any] | None:
         return None
 
     def settle(key: tuple[int, str], answer: Any) -> Any:
+        answer = _asked(answer)
         answers[key].append((answer, backends.forced))
         return answer
 
@@ -39,7 +51,7 @@ def _recompute(answers: _Answers, function: Callable[..., None], /, *args: Any) 
 
     def settle(key: tuple[int, str], answer: Any) -> Any:
         if key not in remaining or (recorded := next(remaining[key], None)) is None:
-            return answer
+            return _asked(answer)
         if recorded[1] != backends.forced:  # The reference saves other tensors than a kernel does.
             set_aside.append(backends.forced)
             backends.forced = recorded[1]

@@ -12,6 +12,7 @@ from ..recognize import Formula
 from .calls import CLOCK
 from .forwards import Recipe
 from .mapping import Request
+from .rewrite import Wrapper
 from .stored import Stored
 
 ATTRIBUTE = "_polykernel"
@@ -45,6 +46,8 @@ class Record(Stored):
     proofs: dict[Any, Any] = field(init=False, default_factory=dict)
     # The values of `training` under which a program has read the logits of a call that dropped them.
     logits_read_in: set[bool] = field(init=False, default_factory=set)
+    # The ids of PEFT's configs when the model was last searched for new LoRA layers.
+    adopted: list[int] = field(init=False, default_factory=list)
 
     @property
     def has_kernels(self) -> bool:
@@ -53,6 +56,10 @@ class Record(Stored):
     def add(self, outcome: Outcome) -> None:
         if outcome not in self.outcomes:
             self.outcomes.append(outcome)
+
+    def wrap(self, wrapper: Wrapper) -> None:
+        recipe = self.recipe if isinstance(self.recipe, tuple) else ()
+        self.recipe = recipe if wrapper in recipe else (*recipe, wrapper)
 
     def total(self, kind: str) -> int:
         return self.calls.get(kind, 0) + sum(self.fallbacks.get(kind, {}).values())

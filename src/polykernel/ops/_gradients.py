@@ -17,6 +17,7 @@ def pull_back(
     inputs: Sequence[Tensor | None],
     needs: Sequence[bool],
     *grads: Tensor | None,
+    allow_unused: bool = False,
 ) -> list[Tensor]:
     """Autograd's gradients of `function(*inputs)` for the inputs that need one. An unused output has None."""
     create_graph = torch.is_grad_enabled()
@@ -26,7 +27,9 @@ def pull_back(
         result = function(*aliases)
         outputs = zip([result] if isinstance(result, Tensor) else result, grads, strict=False)
         used, upstream = zip(*((output, grad) for output, grad in outputs if grad is not None), strict=True)
-        return list(torch.autograd.grad(used, wanted, upstream, create_graph=create_graph))
+        return list(
+            torch.autograd.grad(used, wanted, upstream, create_graph=create_graph, allow_unused=allow_unused)
+        )
 
 
 def spread(gradients: Sequence[Item], needs: Sequence[bool]) -> Sequence[Item | None]:

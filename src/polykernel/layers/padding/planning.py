@@ -7,8 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from ..binding import free_slot, why_no_slot
-from ..decorators import wrapper_chain
+from ..binding import can_wrap, free_slot, why_no_slot
 from ..mapping import Request
 from ..record import Outcome, Record
 from ..rewrite import Wrapper
@@ -41,28 +40,23 @@ def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
             continue
         if model in inner and not request.unpad:  # The model around it has the labels.
             continue
-        if not _can_wrap(model, plan):
+        if not can_wrap(model, plan):
             reason = "its forward is mapped or cannot be wrapped" if free_slot(model) else why_no_slot(model)
             plan.add(Outcome(KIND, False, reason))
             continue
-        layers = [layer for layer in _layers_in(model, plans) if _can_wrap(layer, plans[layer])]
-        if isinstance(kernel := request.select(KIND), str) or not kernel.built_in:
-            outcome = Outcome(KIND, False, kernel if isinstance(kernel, str) else "it cannot be mapped")
+        layers = [layer for layer in _layers_in(model, plans) if can_wrap(layer, plans[layer])]
+        if refusal := request.why_not_built_in(KIND):
+            outcome = Outcome(KIND, False, refusal)
         elif layers and _has_fusion(model, plans, MaskFunction):
             outcome = Outcome(KIND, True, _WHEN[request.unpad])
         else:
             outcome = Outcome(KIND, False, _NO_INTERFACE)
         plan.add(outcome)
         for layer in layers if outcome.replaced else ():
-            _wrap(plans[layer], _DROP)
+            plans[layer].wrap(_DROP)
         if outcome.replaced or request.unpad:
-            _wrap(plan, _DECIDE_AND_ZERO if request.unpad and model not in inner else _DECIDE)
+            plan.wrap(_DECIDE_AND_ZERO if request.unpad and model not in inner else _DECIDE)
             inner.update(model.modules())
-
-
-def _wrap(plan: Record, wrapper: Wrapper) -> None:
-    recipe = plan.recipe if isinstance(plan.recipe, tuple) else ()
-    plan.recipe = recipe if wrapper in recipe else (*recipe, wrapper)
 
 
 def _layers_in(module: nn.Module, plans: Mapping[nn.Module, Record]) -> Iterator[nn.Module]:
@@ -77,11 +71,3 @@ def _layers_in(module: nn.Module, plans: Mapping[nn.Module, Record]) -> Iterator
 def _has_fusion(module: nn.Module, plans: Mapping[nn.Module, Record], rule: type) -> bool:
     recipes = (plans[each].recipe for each in module.modules())
     return any(isinstance(each, rule) for recipe in recipes if isinstance(recipe, tuple) for each in recipe)
-
-
-def _can_wrap(module: nn.Module, plan: Record) -> bool:
-    try:
-        wrapper_chain(type(module).forward)
-    except LookupError:
-        return False
-    return free_slot(module) is not None and isinstance(plan.recipe or (), tuple)

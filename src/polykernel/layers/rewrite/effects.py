@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._compat.modules import are_linears, children, forward_hooks, has_hooks, hooks_below, is_watched
 from ..built_in import current_formula
+from ..linear.groups import is_adapted
 from .fusion import Scope
 from .graph import Node
 from .operations import ARITHMETIC, FRESH, METADATA, VIEWS
@@ -129,7 +130,8 @@ def _writes_nothing(layer: nn.Module) -> bool:
             is_ours = record is not None and getattr(forward, "__func__", None) is record.function
             if is_ours and record.formula:
                 return not isinstance(current_formula(layer, record), str)
-            if not _origin(getattr(forward, "func", forward)).startswith(_WRAPPERS):
+            is_linear = is_ours and is_adapted(layer)
+            if not is_linear and not _origin(getattr(forward, "func", forward)).startswith(_WRAPPERS):
                 return False
         if attributes.get("inplace") or not _origin(cls.forward).startswith(_LAYERS):
             return False

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from ..._compat.modules import children, is_linear, own_parameters
+from ..._compat.modules import children, own_parameters
 from ...recognize import Formula, Recognizer
+from ..linear.groups import is_projection
 from ..repository import Kernel
 from .graph import Graph, Node
 from .lift import global_value
@@ -138,9 +139,9 @@ class Scope:
         return name if name and self.has_kind(name, kind) else None
 
     def linear(self, call: Node) -> str | None:
-        """The name of the `nn.Linear` that is called on one tensor there, if that is a direct submodule."""
+        """The name of the linear layer that is called on one tensor there, if that is a direct submodule."""
         fits = call.is_unary_call and not call.keywords and self.method(call.callee) is None
-        return self.attribute(call.callee) if fits and is_linear(self.resolve(call.callee)) else None
+        return self.attribute(call.callee) if fits and is_projection(self.resolve(call.callee)) else None
 
     def may_skip(self, nodes: Collection[Node]) -> bool:
         """Whether they bind no variable, and call through none: their callees can be looked up earlier."""

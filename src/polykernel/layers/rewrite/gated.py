@@ -13,15 +13,18 @@ from inspect import isbuiltin, isfunction
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn, strided
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..._compat.modules import children, is_linear
+from ..._compat.modules import children, submodules
 from ...ops._context import autocast_dtype, widens_under_autocast
 from ...ops.activation.gating import PACKED, SPLIT
 from ...ops.projection import gated_mlp, may_fuse, project_gated
 from ...recognize import Activation, Unrecognized, candidate_kind
 from ..built_in import UNCONFIRMED_DTYPE, UNCONFIRMED_STRIDES, fusable_formula, is_row_major, is_still
-from ..calls import count_call, count_fallback, is_dense, replayed
+from ..calls import count_call, count_fallback, is_dense, replayed, replayed_lazily
+from ..linear.calls import mlp_of, project_gated_adapted, run_whole_mlp
+from ..linear.groups import is_adapted, is_projection
+from ..linear.tiles import tile_for
 from ..linears import inlined_parameters, linear_parameters
 from ..overwritten import saving_copies
 from .effects import between, makers, overwrites, write_nothing
@@ -130,17 +133,33 @@ class GatedMul(Fusion):
         (function, formula), layers = self.function or (None, None), self.layers
         mul, is_torchs = self.node.value.function, self.node.value.guard()
 
-        def whole(module: Any, callee: Any, x: Any) -> tuple[Tensor] | None:
-            parameters = inlined_parameters(module, layers, x)
-            if parameters is None or not parameters[1] is parameters[3] is parameters[5] is None:
-                return None
+        gate_is_first = self.node.args[0] is self.path[-1]
+
+        def gating_of(callee: Any, x: Tensor) -> Any:
             found = formula or fusable_formula(callee, "activation")
             if type(found) is str or (formula and not is_still(callee, function, formula)):
                 return None
             dtype, gating = autocast_dtype(x), is_torchs(mul) and SPLIT.get(found.operator)
-            if not gating or (dtype and found.widens) or (dtype or x.dtype) not in found.dtypes:
+            fits = gating and not (dtype and found.widens) and (dtype or x.dtype) in found.dtypes
+            return gating if fits else None
+
+        def grouped(projections: list[Any], callee: Any, x: Tensor, tile: int) -> Any:
+            found = (gating := gating_of(callee, x)) and mlp_of(projections, x, gating, tile)
+            # Single layers would draw their dropout in the order of their calls.
+            return found if found and (gate_is_first or not found[0].first.has_dropout) else None
+
+        def whole(module: Any, callee: Any, x: Any) -> tuple[Tensor] | None:
+            if is_compiling() or type(x) is not Tensor or None in (inside := submodules(module, layers)):
                 return None
-            if (output := gated_mlp(gating, x, *parameters[::2])) is None:
+            output, tile = None, tile_for(module, inside[0], x)
+            if tile or any(map(is_adapted, inside)):
+                if found := replayed_lazily(module, "mlp", grouped, inside, callee, x, tile):
+                    output = run_whole_mlp(module, inside, x, *found)
+            elif (parameters := inlined_parameters(module, layers, x)) is not None:
+                is_unbiased = parameters[1] is parameters[3] is parameters[5] is None
+                if is_unbiased and (gating := gating_of(callee, x)):
+                    output = gated_mlp(gating, x, *parameters[::2])
+            if output is None:
                 return None
             count_call(module, KIND, fused=() if formula else ((callee, "activation"),))
             return (output,)
@@ -206,7 +225,8 @@ class GatedMul(Fusion):
                 is_safe = replayed(module, "private", is_private)
             if not is_safe:
                 return saving_copies(None, gating, tensors)
-            return Deferred(gating, tensors, None, None) if projects and may_fuse() else gating(*tensors)
+            is_deferred = projects and not is_compiling()
+            return Deferred(gating, tensors, None, None) if is_deferred else gating(*tensors)
 
         return multiply
 
@@ -215,8 +235,11 @@ def _project(layer: Any, value: Any) -> Any:
     if type(value) is not Deferred:
         return layer(value)
     gating, tensors, _, _, _ = value
-    parameters = linear_parameters((layer,), tensors[0])
-    output = None if parameters is None else project_gated(gating, tensors, *parameters)
+    if is_adapted(layer):
+        output = project_gated_adapted(layer, gating, tensors)
+    else:
+        parameters = linear_parameters((layer,), tensors[0]) if may_fuse() else None
+        output = None if parameters is None else project_gated(gating, tensors, *parameters)
     return layer(gating(*tensors)) if output is None else output
 
 
@@ -282,7 +305,7 @@ def _projection(node: Node, scope: Scope) -> Node | None:
     match node.uses():
         case [user] if user.args == [node] and not user.keywords and user.arms == node.arms:
             is_next = not any(between(scope, node.index + 1, user)) and user not in scope.claimed
-            return user if is_next and is_linear(scope.resolve(user.callee)) else None
+            return user if is_next and is_projection(scope.resolve(user.callee)) else None
     return None
 
 

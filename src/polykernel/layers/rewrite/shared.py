@@ -2,14 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from ..._compat.modules import children
 from ...ops.projection import may_fuse, project_shared
 from ..built_in import is_still
 from ..calls import is_dense
+from ..linear.calls import project_adapted
+from ..linear.groups import is_adapted
 from ..linears import linear_parameters
 from .effects import between, write_nothing
 from .fusion import Finding, Fusion, Scope
@@ -71,10 +75,14 @@ class SharedInput(Fusion):
 
 def _project(module: Any, names: tuple[str, ...], crossed: tuple[str, ...], x: Any) -> list[Any] | None:
     """Each layer with its output, the first one last. None if the layers have to be called."""
-    if type(x) is not Tensor or not x.requires_grad or not may_fuse() or not is_dense(x) or x.dim() < 2:
+    if is_compiling():
         return None
-    parameters = linear_parameters(layers := [*map(children(module).get, names)], x)
-    if parameters is None or (crossed and not write_nothing(module, crossed)):
-        return None
-    outputs = project_shared(x, parameters)
+    outputs: Any = None
+    if any(map(is_adapted, layers := [*map(children(module).get, names)])):
+        keeps_order = partial(write_nothing, module, crossed) if crossed else None
+        outputs = None if None in layers else project_adapted(module, layers, x, keeps_order)
+    elif type(x) is Tensor and x.requires_grad and may_fuse() and is_dense(x) and x.dim() > 1:
+        parameters = linear_parameters(layers, x)
+        if parameters is not None and (not crossed or write_nothing(module, crossed)):
+            outputs = project_shared(x, parameters)
     return None if outputs is None else list(zip(layers, outputs, strict=True))[::-1]

@@ -1,0 +1,147 @@
+"""Running linear layers with adapters or quantised weights: alone, side by side, or as a gated MLP."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
+
+from ..._compat.modes import in_func_transform
+from ..._compat.unused_outputs import has_gradient_hooks
+from ...ops.activation.gating import Gating
+from ...ops.projection.grouped import project_group
+from ...ops.projection.grouped_mlp import Mlp, run_mlp
+from ..calls import count_call, count_fallback, replayed_lazily
+from ..overwritten import saving_copies
+from .groups import KIND, TRACED, Call, call_of, is_adapted, why_no_gain, why_not_inlined
+
+_ARGUMENTS = "it was called with other arguments than its input"
+
+
+def keeps_inputs(parent: nn.Module) -> bool:
+    """Whether its forward is known to leave a linear layer's input as it is until backward.
+
+    transformers' models can train their weights, which needs that. With adapters only a cast copy is saved.
+    """
+    return type(parent).forward.__module__.startswith("transformers.models.")
+
+
+def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., Any]:
+    """The forward of one such layer."""
+
+    def linear(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            count_fallback(self, KIND, "compiled")
+            return forward(self, *args, **kwargs)
+        if kwargs or len(args) != 1:
+            call: Call | str = _ARGUMENTS
+        else:
+            call = replayed_lazily(self, KIND, _own_call, self, x := args[0])
+        if isinstance(call, Call):
+            count_call(self, KIND)
+            return _outputs(call, x, input_is_kept)[0]
+        count_fallback(self, KIND, call)
+        if call is TRACED and (traced := _with_our_dropout(self, x)) is not None:
+            return traced
+        return forward(self, *args, **kwargs)
+
+    return linear
+
+
+def _own_call(layer: nn.Module, x: Any) -> Call | str:
+    if type(call := why_not_inlined(x) or call_of((layer,), x, is_inside=True)) is str:
+        return call
+    return why_no_gain(call.group, x) or call  # type: ignore[union-attr]
+
+
+def _with_our_dropout(layer: nn.Module, x: Any) -> Tensor | None:
+    """A mode may be in force in only one pass of a reentrant checkpoint, and both must drop alike."""
+    if not layer.training or type(x) is not Tensor or in_func_transform() or x.is_meta or not x.numel():
+        return None
+    if isinstance(call := call_of((layer,), x, is_inside=True), str) or not (group := call.group).has_dropout:
+        return None
+    masks = group.draw(x.shape[:-1].numel(), x)
+    return group.reference(x.to(group.dtype), masks, group.variables)[0].to(call.result_dtype)
+
+
+def _outputs(call: Call, x: Tensor, input_is_kept: bool) -> Sequence[Tensor]:
+    group, dtype = call
+    if x.dtype is not group.dtype:
+        outputs = project_group(group, x.to(group.dtype))
+    elif input_is_kept:
+        outputs = project_group(group, x)
+    else:
+        outputs = saving_copies(None, partial(project_group, group), (x,))
+    return outputs if dtype is group.dtype else [output.to(dtype) for output in outputs]
+
+
+def _count(layers: Sequence[Any]) -> None:
+    for layer in layers:
+        count_call(layer, KIND) if type(layer) is not nn.Linear else None
+
+
+def project_adapted(
+    module: nn.Module, layers: Sequence[Any], x: Any, keeps_order: Callable[[], bool] | None
+) -> Sequence[Tensor] | None:
+    """The outputs of submodules on one input, or None if they have to be called.
+
+    With `keeps_order`, their calls have moved past others, and it tells whether that changes nothing.
+    """
+    if (call := replayed_lazily(layers[0], "shared", _shared_call, layers, x, keeps_order)) is None:
+        return None
+    _count(layers)
+    return _outputs(call, x, keeps_inputs(module))
+
+
+def _shared_call(layers: Sequence[Any], x: Any, keeps_order: Callable[[], bool] | None) -> Call | None:
+    if why_not_inlined(x) or isinstance(call := call_of(layers, x), str) or why_no_gain(call.group, x):
+        return None
+    # From a leaf, each output could have a backward of its own, which one node would not allow.
+    # And that node reaches the parameters of an unused output too, whose hooks would get None.
+    if x.is_leaf or has_gradient_hooks(call.group.variables):
+        return None
+    return call if keeps_order is None or (not call.group.has_dropout and keeps_order()) else None
+
+
+def mlp_of(layers: Sequence[Any], x: Any, gating: Gating, tile: int) -> tuple[Mlp, Any] | None:
+    """Of the gate, up and down on `x`, and its result's dtype. Plain layers gain only from tiles."""
+    if not (tile or any(map(is_adapted, layers))) or why_not_inlined(x):
+        return None
+    first, last = call_of(layers[:2], x), call_of(layers[2:], x)
+    if isinstance(first, str) or isinstance(last, str):
+        return None
+    (gate, up), (down,), dtypes = first.group.layers, last.group.layers, (first.group.dtype, first[1])
+    if dtypes != (last.group.dtype, last[1]) or not gate.weight.shape[0] == up.weight.shape[0] > 0:
+        return None
+    if down.weight.shape[1] != up.weight.shape[0]:
+        return None
+    if not tile and why_no_gain(first.group, x) and why_no_gain(last.group, x):
+        return None
+    return Mlp(first.group, gating, last.group, tile), last.result_dtype
+
+
+def run_whole_mlp(module: nn.Module, layers: Sequence[Any], x: Tensor, mlp: Mlp, dtype: Any) -> Tensor:
+    _count(layers)
+    if x.dtype is not mlp.last.dtype:
+        output = run_mlp(mlp, x.to(mlp.last.dtype))
+    else:
+        output = run_mlp(mlp, x) if keeps_inputs(module) else saving_copies(None, partial(run_mlp, mlp), (x,))
+    return output if dtype is output.dtype else output.to(dtype)
+
+
+def project_gated_adapted(layer: nn.Module, gating: Gating, tensors: Sequence[Tensor]) -> Tensor | None:
+    """`layer(gating(*tensors))`, or None if it has to be called."""
+    if (call := replayed_lazily(layer, "gated", _gated_call, layer, tensors)) is None:
+        return None
+    count_call(layer, KIND)
+    return run_mlp(Mlp(None, gating, call.group), *tensors)
+
+
+def _gated_call(layer: nn.Module, tensors: Sequence[Tensor]) -> Call | None:
+    x = tensors[0]
+    if any(map(why_not_inlined, tensors)) or not x.is_contiguous() or not is_grad_enabled():
+        return None
+    if isinstance(call := call_of((layer,), x), str) or why_no_gain(call.group, x):
+        return None
+    return call if call.group.dtype is call.result_dtype is x.dtype else None

@@ -1,0 +1,94 @@
+"""Which layers with adapters or quantised weights get our forward, also if PEFT adds them later."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from ..binding import can_wrap, free_slot, install, why_no_slot
+from ..forwards import forward_function
+from ..mapping import Request
+from ..mode import KernelizeFallback
+from ..record import Outcome, Record, record_of
+from ..rewrite import Wrapper
+from .calls import fused, keeps_inputs
+from .groups import KIND, is_adapted
+from .peft import is_lora
+
+_FUSED = {kept: Wrapper(partial(fused, input_is_kept=kept), is_inside=False) for kept in (False, True)}
+
+
+def plan_linears(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module, Request]) -> None:
+    parents = _parents(plans)
+    for layer, plan in plans.items():
+        if plan.recipe is None and _is_wanted(layer, parents):
+            _plan(layer, plan, requests[layer].why_not_built_in(KIND), parents)
+
+
+def _parents(modules: Any) -> dict[nn.Module, list[nn.Module]]:
+    parents: dict[nn.Module, list[nn.Module]] = {module: [] for module in modules}
+    for parent in parents:
+        for child in parent.children():
+            parents[child].append(parent)
+    return parents
+
+
+def _is_wanted(layer: nn.Module, parents: Mapping[nn.Module, list[nn.Module]]) -> bool:
+    """A base layer's work is counted in its adapter's entry."""
+    return is_adapted(layer) and not any(map(is_lora, parents[layer]))
+
+
+def _plan(
+    layer: nn.Module, plan: Record, refusal: str | None, parents: Mapping[nn.Module, list[nn.Module]]
+) -> None:
+    if refusal or free_slot(layer) is None:
+        plan.add(Outcome(KIND, False, refusal or why_no_slot(layer)))
+    else:
+        plan.add(Outcome(KIND, True))
+        plan.recipe = (_FUSED[bool(parents[layer]) and all(map(keeps_inputs, parents[layer]))],)
+
+
+def plan_adoption(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module, Request]) -> None:
+    """PEFT leaves its configs on the model that it is given, which is the outermost of transformers'."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    inner: set[nn.Module] = set()
+    for model, plan in plans.items():  # Parents come first.
+        if isinstance(model, base) and model not in inner:
+            inner.update(model.modules())
+            has_kernels = any(plans[each].recipe for each in model.modules())
+            if has_kernels and can_wrap(model, plan) and _is_served(requests[model]):
+                plan.wrap(_ADOPT)
+
+
+def adopting(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def adopt_first(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and (configs := self.__dict__.get("peft_config")):
+            record = self.__dict__["_polykernel"]
+            if record.adopted != (current := [id(configs), *map(id, configs.values())]):
+                record.adopted = current
+                _adopt(self, record.request)
+        return forward(self, *args, **kwargs)
+
+    return adopt_first
+
+
+def _adopt(model: nn.Module, request: Request) -> None:
+    parents = _parents(model.modules())
+    for layer in parents:
+        if record_of(layer) is None and is_lora(layer) and _is_wanted(layer, parents):
+            _plan(layer, plan := Record([], [], request=request), None, parents)
+            plan.function = plan.recipe and forward_function(type(layer).forward, plan.recipe)
+            install(layer, plan)
+
+
+def _is_served(request: Request) -> bool:
+    """Asked of a copy, since the model may never have such a layer."""
+    trial = replace(request, fallback=KernelizeFallback.ALL, choices=dict(request.choices))
+    return trial.why_not_built_in(KIND) is None
+
+
+_ADOPT = Wrapper(adopting, is_inside=False)

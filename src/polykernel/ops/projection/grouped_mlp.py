@@ -1,0 +1,166 @@
+"""A gated MLP of `Group`s as one autograd node, which saves neither the product nor, in tiles, its factors.
+
+As in `grouped`, a checkpoint's recomputation stops before the last projection. With tiles it stops before all
+three, and so backward's own recomputation of the factors costs nothing more.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from ..._compat.engine import wanted_gradients
+from .._context import dense
+from .._gradients import autograd_function
+from ..activation.gating import Gating
+from .core import Group, Masks
+from .grouped import Later, by_reference, finished, hold, is_plain_backward, start
+from .linear import rows_of
+
+
+class Mlp(NamedTuple):
+    first: Group | None  # Of the gate and up. With None, the inputs are those factors themselves.
+    gating: Gating
+    last: Group
+    tile: int = 0  # The tokens that go through all of it at a time, if not all.
+
+    @property
+    def groups(self) -> list[Group]:
+        return [self.last] if self.first is None else [self.first, self.last]
+
+
+def run_mlp(mlp: Mlp, *inputs: Tensor) -> Tensor:
+    """For inputs of the groups' dtype."""
+    later: Later = []
+    if not is_grad_enabled():
+        return finished(_start(mlp, inputs, later)[0], later)  # type: ignore[no-any-return]
+    variables = (each for group in mlp.groups for each in group.variables)
+    return finished(_apply(*inputs, mlp, later, *variables), later)  # type: ignore[no-any-return]
+
+
+def _start(mlp: Mlp, inputs: Sequence[Tensor], later: Later) -> tuple[Tensor, list[Any]]:
+    """The empty output; and the first group's narrow products, all masks, and any factors."""
+    (first, _, last, tile), x = mlp, inputs[0]
+    count, factors, state = x.shape[:-1].numel(), [*inputs], []
+    if first is not None and tile:
+        factors, state = [], [*[None] * first.stack_count, *first.draw(count, x)]
+    elif first is not None:
+        factors, state, write = start(first, x)
+        write()
+    (output,), masks = last.empty_outputs(x.shape[:-1], x), last.draw(count, x)
+    saved = [*state, *masks, *(factors if first is not None else ())]
+    later.append(partial(_write, mlp, rows_of(output), inputs, saved))
+    return output, saved
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    x: Any
+    narrow: Sequence[Tensor]
+    first_masks: Masks
+    factors: list[Tensor]
+    last_masks: Masks
+
+
+def _tiles(mlp: Mlp, inputs: Sequence[Tensor], saved: list[Any]) -> Iterator[_Tile]:
+    first, _, last, size = mlp
+    narrow, first_masks, last_masks, factors = _unpacked(mlp, saved)
+    saved.clear()  # So that the caller can free the factors.
+    if first is None or not size:
+        factors[:] = map(rows_of, factors or inputs)
+        yield _Tile(slice(None), first and rows_of(inputs[0]), narrow, first_masks, factors, last_masks)
+        return
+    whole = rows_of(inputs[0])
+    for begin in range(0, len(whole), size):
+        x = whole[rows := slice(begin, begin + size)]
+        masks = [[each if each is None else each[rows] for each in of] for of in (first_masks, last_masks)]
+        factors = first.empty_outputs(x.shape[:1], x)
+        first.write(factors, x, narrow := first.narrow(x, masks[0]))
+        yield _Tile(rows, x, narrow, masks[0], factors, masks[1])
+
+
+def _unpacked(mlp: Mlp, saved: list[Any]) -> tuple[list[Any], ...]:
+    count = mlp.first.stack_count if mlp.first else 0
+    end = 2 * count + mlp.last.stack_count
+    return saved[:count], saved[count : 2 * count], saved[2 * count : end], saved[end:]
+
+
+def _write(mlp: Mlp, output: Tensor, inputs: Sequence[Tensor], saved: list[Any]) -> None:
+    for tile in _tiles(mlp, inputs, saved):
+        product = mlp.gating(*tile.factors)
+        tile.factors.clear()
+        part = output[tile.rows] if mlp.tile else output
+        mlp.last.write([part], product, mlp.last.narrow(product, tile.last_masks))
+        del product
+
+
+def _forward(ctx: Any, *arguments: Any) -> Tensor:
+    count = 1 if type(arguments[1]) is Mlp else 2
+    inputs, (mlp, later) = arguments[:count], arguments[count : count + 2]
+    output, saved = _start(mlp, inputs, later)
+    ctx.mlp, ctx.count = mlp, count
+    hold(ctx, *mlp.groups)
+    ctx.save_for_backward(*inputs, *saved)
+    return output
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (grad,), needs, mlp, count = dense((grad,)), wanted_gradients(ctx), ctx.mlp, ctx.count
+    saved = [*ctx.saved_tensors]
+    inputs, saved = saved[:count], saved[count:]
+    for group in ctx.groups:
+        group.check_versions()
+    if is_plain_backward([grad]):
+        found = _gradients(mlp, rows_of(grad), inputs, saved, needs[0], needs[count + 2 :])
+    else:
+        reference = partial(_reference, mlp, count, *_unpacked(mlp, saved)[1:3])
+        found = by_reference(reference, inputs, ctx.groups, needs, [grad])
+    for group in ctx.groups:
+        group.release()
+    return *found[:count], None, None, *found[count:]
+
+
+def _gradients(
+    mlp: Mlp, grad: Tensor, inputs: Sequence[Tensor], saved: list[Any], needs_x: bool, needs: Sequence[bool]
+) -> Sequence[Any]:
+    """Of the inputs and the variables. A backward for each tile would tell DDP of a parameter too early."""
+    (first, gating, last, size), totals = mlp, list[Any]()
+    d_inputs: list[Any] = [grad.new_empty(inputs[0].shape) if needs_x and first else None]
+    middle = len(needs) - len(last.variables)
+    for tile in _tiles(mlp, inputs, saved):
+        grads = [grad[tile.rows] if size else grad]
+        d_product = grad.new_empty((grads[0].shape[0], last.layers[0].weight.shape[1]))
+        last.write_input_gradient(d_product, grads, d_narrow := last.narrow_gradients(grads), tile.last_masks)
+        *d_factors, product = gating.gradients_and_result(d_product, *tile.factors)
+        tile.factors.clear()
+        del d_product
+        narrow = last.narrow(product, tile.last_masks)
+        found = last.variable_gradients(grads, product, narrow, d_narrow, tile.last_masks, needs[middle:])
+        del product
+        if first is None:
+            return *(each.view(inputs[0].shape) for each in d_factors), *found
+        d_narrow, masks = first.narrow_gradients(d_factors), tile.first_masks
+        found[:0] = first.variable_gradients(d_factors, tile.x, tile.narrow, d_narrow, masks, needs[:middle])
+        if needs_x:
+            first.write_input_gradient(rows_of(d_inputs[0])[tile.rows], d_factors, d_narrow, masks)
+        del d_factors
+        totals = _added(totals, found) if size else found
+    return *d_inputs, *totals
+
+
+def _added(totals: list[Any], found: list[Any]) -> list[Any]:
+    if not totals:
+        return [each if each is None else each.to(torch.float32) for each in found]
+    return [total if total is None else total.add_(each) for total, each in zip(totals, found, strict=True)]
+
+
+def _reference(mlp: Mlp, count: int, first_masks: Masks, last_masks: Masks, *tensors: Any) -> Tensor:
+    factors, middle = tensors[:count], len(tensors) - len(mlp.last.variables)
+    if mlp.first is not None:
+        factors = (*mlp.first.reference(tensors[0], first_masks, tensors[1:middle]),)
+    return mlp.last.reference(mlp.gating(*factors), last_masks, tensors[middle:])[0]
+
+
+_apply = autograd_function("grouped_mlp", _forward, _backward)
