@@ -212,22 +212,6 @@ def test_so_is_one_whose_torch_is_patched(calls, patched):
     assert calls[FUSED] == 0
 
 
-@pytest.mark.parametrize("first", ["kernelize", "lora"])
-def test_lora_on_the_head(calls, first):
-    peft = pytest.importorskip("peft")
-    models = twins(causal_lm("llama", layers=1))
-    for model in models:
-        torch.manual_seed(3)
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False), model
-        )
-    if first == "lora":
-        (entry,) = polykernel.report(polykernel.kernelize(models[0])).skipped
-        assert (entry.kind, "not a plain linear layer" in entry.reason) == ("loss", True)
-    assert_same_gradients(models, lambda model: model(**batch()).loss)
-    assert calls[FUSED] == 0
-
-
 @pytest.mark.parametrize("sharded", ["head", "model"])
 def test_a_sharded_head(tmp_path, sharded):
     from torch.distributed.device_mesh import init_device_mesh

@@ -21,6 +21,7 @@ from ..._compat.autograd import fast_apply
 from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE
 from ..._compat.subclasses import calling_module, disable_dynamo, isolated
 from ..._compat.tensors import assert_on_device
+from ...ops.loss.term import Term
 from ..calls import count_call, count_fallback, latest_fallbacks
 from .loss import fused_loss
 from .memory import Valueless, forbid_access, share_memory
@@ -46,7 +47,7 @@ def defer(operands: Operands, model: nn.Module) -> Tensor:
     is_watched = operands.shares_weight and can_watch(operands.weight)
     is_exposed = operands.shares_weight and (not is_watched or is_shared(operands.weight))
     call = DeferredCall(operands, model, releases_at_loss=is_exposed)
-    logits: DeferredLogits = _apply_defer(call, *operands.originals or ())
+    logits: DeferredLogits = _apply_defer(call, *operands.originals or (), *operands.term or ())
     if is_watched:
         logits.watch = Watch(operands.weight, call.release_weight)
         call.watch = weakref.ref(logits.watch)
@@ -281,9 +282,11 @@ class _Defer(torch.autograd.Function):
     """The head's place in the graph, for whatever is made of the logits other than the fused loss."""
 
     @staticmethod
-    def forward(ctx: Any, call: DeferredCall, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        _, needs_input, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(input if needs_weight else None, weight if needs_input else None)
+    def forward(
+        ctx: Any, call: DeferredCall, input: Tensor, weight: Tensor, bias: Tensor | None, *term: Tensor
+    ) -> Tensor:
+        _, needs_input, needs_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(input if needs_weight else None, weight if needs_input else None, *term)
         ctx.set_materialize_grads(False)
         ctx.is_deferred_head, ctx.mesh = True, call.operands and call.operands.mesh
         like = torch.empty((*input.shape[:-1], weight.shape[0]), dtype=input.dtype, device="meta")
@@ -292,8 +295,16 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:  # The fused loss has gone round them.
-            return None, None, None, None
-        (input, weight), (_, *needs), grad = ctx.saved_tensors, ctx.needs_input_grad, grad.to_dense()
+            return (None,) * len(ctx.needs_input_grad)
+        (input, weight, *adapter), (_, *needs), grad = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+            grad.to_dense(),
+        )
+        d_term: tuple[Tensor | None, ...] = ()
+        if adapter:
+            d_term = (term := Term(*adapter)).gradients(grad, *needs[3:])
+            grad = grad.index_fill(-1, term.columns, 0) if term.replaces else grad
         if (mesh := ctx.mesh) is not None:
             from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -304,6 +315,7 @@ class _Defer(torch.autograd.Function):
             grad @ weight if needs[0] else None,
             rows.T @ input.flatten(0, -2) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
+            *d_term,
         )
 
 

@@ -18,6 +18,7 @@ from ...ops.projection.conditions import linear_is_torchs
 from ...runtime import KERNEL_DTYPES
 from ...runtime.program import PLAIN_TENSORS
 from ..calls import count_fallback, is_dense, latest_fallbacks, replayed
+from .adapters import MakeTerm, unwrap
 from .deferred import KIND, count_own_loss, defer
 from .operands import Operands, end_watch
 from .wrappers import LinearCall, with_copies, wrapped_call
@@ -31,22 +32,27 @@ _CAPTURED = "a CUDA graph was being captured, whose replays must fill real logit
 
 
 def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
-    """`head(input)`, deferred if a loss is to follow and `head` would do nothing but `linear`."""
+    """`head(input)`, deferred if a loss is to follow and `head` is just `linear`, with any adapters."""
     if labels is None or is_compiling():
         count_fallback(model, KIND, NO_LABELS)
         return head(input)
-    parameters = own_parameters(head) if isinstance(head, nn.Linear) else {}
-    reason, call = _obstacle(model, input, parameters.get("weight")), None
+    layer, make_term, refusal = (head, None, None) if isinstance(head, nn.Linear) else unwrap(head)
+    parameters = own_parameters(layer) if isinstance(layer, nn.Linear) else {}
+    reason, call = _obstacle(model, input, parameters.get("weight")) or refusal, None
     # A parametrized weight is computed on each access.
-    if not reason and "weight" in parameters and "bias" in parameters and is_linear(head):
-        if has_hooks(head) or "forward" in vars(head) or type(parameters["weight"]) not in PLAIN_TENSORS:
-            call = wrapped_call(head, input)
-        else:
+    if not reason and "weight" in parameters and "bias" in parameters and is_linear(layer):
+        is_plain = not has_hooks(layer) and type(parameters["weight"]) in PLAIN_TENSORS
+        if is_plain and "forward" not in vars(layer):
             call = LinearCall((input, parameters["weight"], parameters["bias"]))
+        elif make_term is None or (is_plain and parameters["weight"].device == input.device):
+            call = wrapped_call(layer, input)
     if reason := replayed(head, KIND, reason or (None if call else _NOT_PLAIN)):
         count_own_loss(model, reason)
         return head(input)
-    return _logits(model, head, call or LinearCall((input, head.weight, head.bias)))
+    if refusal:  # Only in a checkpoint's recomputation, which then raises that it saved other tensors.
+        return head(input)
+    call = call or LinearCall((input, layer.weight, layer.bias))
+    return _logits(model, layer, call, make_term and (make_term, head))
 
 
 def call_linear(model: nn.Module, labels: object, input: Any, weight: Any, bias: Any = None) -> Any:
@@ -78,7 +84,11 @@ def _obstacle(model: nn.Module, input: Any, weight: object) -> str | None:
     return _PATCHED if function_modes() and not linear_is_torchs() else None
 
 
-def _logits(model: nn.Module, owner: nn.Module, call: LinearCall) -> Any:
+def _logits(
+    model: nn.Module, owner: nn.Module, call: LinearCall, adapted: tuple[MakeTerm, nn.Module] | None = None
+) -> Any:
+    """`adapted` is what makes an adapter's term, and the head that has it."""
+    given = call.tensors
     if not call.copied and vars(owner).get(FSDP_MANAGED):
         call = with_copies(call)
     tensors, dtype = call.tensors, _linear_dtype(*call.tensors)
@@ -89,9 +99,12 @@ def _logits(model: nn.Module, owner: nn.Module, call: LinearCall) -> Any:
         reason = _CAPTURED if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing() else ""
     if dtype is None or reason:
         count_own_loss(model, reason)
+        if adapted:
+            return adapted[1](given[0])
         logits = functional.linear(*tensors) if call.mesh is None else whole(functional.linear(*tensors))
     else:
-        logits = defer(Operands(tensors, dtype, call.mesh, shares_weight=not call.copied), model)
+        term = adapted[0](*given) if adapted else None
+        logits = defer(Operands(tensors, dtype, call.mesh, term, shares_weight=not call.copied), model)
     return logits if call.output_dtype is None else logits.to(call.output_dtype)
 
 

@@ -14,6 +14,9 @@ from ..._compat.subclasses import after_backward, without_autocast
 from ...ops._checks import as_python
 from ...ops._context import runs_directly
 from ...ops._shards import whole
+from ...ops.loss.adapted import adapted_cross_entropy
+from ...ops.loss.layout import Formula, Head
+from ...ops.loss.term import Term
 from ..calls import is_dense, replayed
 
 
@@ -51,24 +54,23 @@ def fused_loss(
         # What was detached, or made under no_grad, must stay out of the graph.
         records = torch.is_grad_enabled() and input.requires_grad
         with torch.set_grad_enabled(records), without_autocast(), operands.for_loss() as (x, head, bias):
+            term = operands.term and operands.term._replace(rows=step.rows_of(operands.term.rows))
             if step.bias is not None:
                 added = step.bias.as_added().flatten()
                 bias = (added if bias is None else bias + added).to(operands.dtype)
+                term = term and term.before_bias(added)
             x, scale = step.rows_of(x), step.inner * (step.outer or 1.0)
-            loss: Tensor = ops.linear_cross_entropy(
-                x,
-                head,
-                target,
-                linear_bias=bias,
-                weight=weight,
-                logit_scale=scale,
-                softcap=step.outer,
-                **options,
-            )
+            if term is None:
+                given = {"linear_bias": bias, "weight": weight, "logit_scale": scale, "softcap": step.outer}
+                loss: Tensor = ops.linear_cross_entropy(x, head, target, **given, **options)
+            else:
+                formula = Formula(ignore_index, float(label_smoothing), scale, step.outer or 0.0)
+                loss = adapted_cross_entropy(Head(x, head, bias), term, target, weight, formula, reduction)
             loss = whole(loss) if is_sharded else loss
             if loss.requires_grad:
                 recompute = partial(_through_logits, step.inner, step.outer, input.dtype, options)
-                loss = _apply_fused_loss(loss, input, recompute, is_sharded, (x, head, bias, target, weight))
+                tensors = x, head, bias, target, weight, *(term or ())
+                loss = _apply_fused_loss(loss, input, recompute, is_sharded, tensors)
     finally:
         if watch is not None:
             watch.start()
@@ -113,8 +115,9 @@ def _through_logits(
     inner: float, outer: float | None, dtype: torch.dtype, options: dict[str, Any], *tensors: Any
 ) -> tuple[Tensor, Tensor]:
     """Real logits, and their loss."""
-    *head, target, weight = tensors
-    logits = whole(functional.linear(*head)).to(dtype)
+    x, head, bias, target, weight, *term = tensors
+    logits = whole(functional.linear(x, head, bias))
+    logits = (Term(*term).applied(logits) if term else logits).to(dtype)
     logits = logits if inner == 1 else logits * inner
     logits = logits if outer is None else logits.tanh() * outer
     return logits, ops.cross_entropy(logits, target, weight, **options)

@@ -24,6 +24,7 @@ from ..._compat.subclasses import calling_module, disable_dynamo, isolated
 from ..._compat.versions import lazy_clone, storage_address, storage_users, version_of
 from ...ops._shards import whole
 from ...ops.loss import cast_weight
+from ...ops.loss.term import Term
 
 # A use of the weight in one thread computes the logits of another.
 LOCK = threading.RLock()
@@ -38,14 +39,20 @@ class Operands:
     """Of `linear(input, weight, bias)` in `dtype`. With a `mesh`, they are DTensors sharded by class.
 
     If it `shares_weight`, the caller must have `copy_weight` or `compute` run before that changes.
-    Otherwise the weight must be a copy that nobody else has.
+    Otherwise the weight must be a copy that nobody else has, as an adapter's `term` always must.
     """
 
     def __init__(
-        self, tensors: tuple[Any, Any, Any], dtype: torch.dtype, mesh: Any, *, shares_weight: bool
+        self,
+        tensors: tuple[Any, Any, Any],
+        dtype: torch.dtype,
+        mesh: Any,
+        term: Term | None,
+        *,
+        shares_weight: bool,
     ) -> None:
         input, weight, bias = tensors
-        self.dtype, self.mesh, self.shares_weight = dtype, mesh, shares_weight
+        self.dtype, self.mesh, self.term, self.shares_weight = dtype, mesh, term, shares_weight
         self.is_intact: bool | Tensor = True
         """False, on the device, if the weight was written before `copy_weight` or `compute` ran."""
         self._records_graph = torch.is_grad_enabled()
@@ -85,6 +92,7 @@ class Operands:
         with isolated(), torch.no_grad():
             self._check_weight()
             logits = subclasses.unpatched_linear(self._input, self.weight.to(self.dtype), self._bias)
+            logits = logits if self.term is None else self.term.applied(logits)
             return whole(logits).contiguous()  # type: ignore[no-any-return]
 
     def are_larger_than_logits(self) -> bool:

@@ -17,6 +17,7 @@ from torch.nn import functional
 from ..._compat.modules import children
 from ...recognize.bytecode import code_objects
 from ..logits import call_head
+from ..logits.adapters import innermost
 from ..logits.labels import count_labels, loss_function_for
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
@@ -53,9 +54,10 @@ class Head(Fusion):
             found = cls(node, labels or "None", announced=True)._checked(scope, child)
             return found if labels else Finding(None, found.fusion)
         if not hasattr(scope.module, "get_output_embeddings"):
-            if not (is_unary and isinstance(callee, nn.Linear) and (labels := _labels_of_loss(node, scope))):
+            layer = innermost(callee)
+            if not (is_unary and isinstance(layer, nn.Linear) and (labels := _labels_of_loss(node, scope))):
                 return None
-            shape = callee.out_features, callee.in_features
+            shape = layer.out_features, layer.in_features
             return _refusal(child, callee) or cls(node, labels)._checked(scope, child, shape)
         if not (is_unary and callee is _declared_head(scope.module)):
             return cls._around_head(node, scope, labels) if labels else None
@@ -203,7 +205,7 @@ def _is_loss(call: Node, scope: Scope) -> bool:
 
 
 def _is_linear(node: Node, scope: Scope) -> bool:
-    return isinstance(scope.resolve(node.callee), nn.Linear) or _weight_of(node, scope) is not None
+    return isinstance(innermost(scope.resolve(node.callee)), nn.Linear) or _weight_of(node, scope) is not None
 
 
 def _has_matrix(layer: object) -> bool:
@@ -264,6 +266,6 @@ def _calls(owner: nn.Module, child: str) -> bool:
 
 
 def _refusal(name: str, head: nn.Module) -> Finding | None:
-    if issubclass(cls := type(head), nn.Linear) and cls.forward is nn.Linear.forward:
+    if issubclass(cls := type(innermost(head)), nn.Linear) and cls.forward is nn.Linear.forward:
         return None
     return Finding("loss", reason=f"{name} is a {cls.__module__}.{cls.__name__}, not a plain linear layer")

@@ -17,10 +17,10 @@ from .._context import autocast_dtype, needs_pytorch_operators, needs_reference,
 from .._plans import new_cache, remember
 from .._shards import whole
 from . import checks, linear, reference, sharded, unchunked, unfused
-from .chunks import DEFAULT_WORKSPACE_BYTES, FALLBACK_WORKSPACE_BYTES
+from .chunks import default_workspace
 from .kept import kept_tokens, may_wait
 from .layout import Formula, Head, HeadNeeds
-from .linear import Factors, Labels, Results, Settings, lacks_kernels
+from .linear import Factors, Labels, Results, Settings, lacks_kernels, total_weight
 from .loop import widened
 from .reduction import LossStats, reduce_kept, with_stats
 
@@ -245,8 +245,7 @@ def _checked(
     checks.check_loss_options(reduction, smoothing, z_loss)
     checks.check_positive(logit_scale=scale, temperature=temperature)
     checks.check_positive(softcap=softcap, workspace_bytes=workspace, optional=True)
-    defaults = FALLBACK_WORKSPACE_BYTES if lacks_kernels(head.input) else DEFAULT_WORKSPACE_BYTES
-    workspace = int(workspace or defaults["cpu" if head.input.is_cpu else "accelerator"])
+    workspace = int(workspace or default_workspace(head.input.is_cpu, lacks_kernels(head.input)))
     call = _Call(
         _Options(reduction, ignore_index, smoothing, scale, softcap, z_loss, stats, workspace),
         Formula(ignore_index, float(smoothing), scale / temperature, (softcap or 0) / temperature),
@@ -271,7 +270,7 @@ def _linear_loss(call: _Call, head: Head, target: Tensor, weight: Tensor | None)
         return _reduce(losses, squares, predictions, target, weight, call.options)
     kept = target != ignore_index
     if reduction == "mean":
-        loss_factor = _total_weight(target, kept, weight).reciprocal().float()
+        loss_factor = total_weight(target, kept, weight).reciprocal().float()
         factors = Factors(loss_factor, z_loss / kept.sum().float() if z_loss else None)
     else:
         loss_factor = target.new_ones((), dtype=torch.float32)
@@ -324,17 +323,9 @@ def _reduce(
     if reduction == "none" and not (z_loss or return_stats):
         return losses.reshape(target.shape)
     kept = target != ignore_index
-    divisor = _total_weight(target, kept, weight) if reduction == "mean" else None
+    divisor = total_weight(target, kept, weight) if reduction == "mean" else None
     loss = losses.reshape(kept.shape) if reduction == "none" else widened(losses).sum()
     loss = loss if divisor is None else loss / divisor
     z_term = z_loss * reduce_kept(widened(squares), kept, reduction) if z_loss else None
     loss = (loss if z_term is None else loss + z_term).float()
     return with_stats(loss, z_term, predictions, target, kept, reduction) if return_stats else loss
-
-
-def _total_weight(target: Tensor, kept: Tensor, weight: Tensor | None) -> Tensor:
-    """What PyTorch's mean divides by."""
-    if weight is None:
-        return widened(kept.sum())  # An integer's reciprocal would have the default dtype.
-    # A target out of range is left for the kernel to report.
-    return widened(weight[target.clamp(0, weight.shape[0] - 1)].where(kept, 0.0)).sum()

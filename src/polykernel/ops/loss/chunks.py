@@ -37,6 +37,11 @@ class Chunks:
     """Of the GEMM with the softmax as its epilogue, if that runs."""
 
 
+def default_workspace(is_cpu: bool, falls_back: bool) -> int:
+    defaults = FALLBACK_WORKSPACE_BYTES if falls_back else DEFAULT_WORKSPACE_BYTES
+    return defaults["cpu" if is_cpu else "accelerator"]
+
+
 @lru_cache(maxsize=1024)
 def plan_loop(
     shape: tuple[int, ...],

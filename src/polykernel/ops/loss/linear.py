@@ -86,6 +86,14 @@ def row_loss(weight: Tensor | None, formula: Formula, workspace_bytes: int, fall
     return partial(run, weight, formula)
 
 
+def total_weight(target: Tensor, kept: Tensor, weight: Tensor | None) -> Tensor:
+    """What PyTorch's mean divides by."""
+    if weight is None:
+        return widened(kept.sum())  # An integer's reciprocal would have the default dtype.
+    # A target out of range is left for the kernel to report.
+    return widened(weight[target.clamp(0, weight.shape[0] - 1)].where(kept, 0.0)).sum()
+
+
 def weighted_sum(outputs: Outputs, factors: Factors) -> tuple[Tensor, Tensor, Tensor]:
     """The reduced loss, and the tokens' squares and predictions."""
     loss = widened(outputs.losses).sum() * factors.loss_factor
@@ -318,7 +326,7 @@ class _Backward:
         head, labels = Head(x, linear_weight, bias), Labels(target, weight, kept)
         if needs_reference_backward(upstream := Upstream(d_losses, d_squares, d_entropies)):
             return self._by_reference(head, labels, upstream)
-        return self._only_needed(self._again(_unwatched(head), labels, upstream))
+        return self._only_needed(self._again(unwatched(head), labels, upstream))
 
     def of_loss(self, grad: Tensor, *tensors: Tensor) -> Sequence[Tensor | None]:
         *_, x, linear_weight, bias, target, weight, kept, loss_factor, square_factor = tensors
@@ -330,10 +338,11 @@ class _Backward:
             d_squares = None if square_factor is None else grad * square_factor
             return self._by_reference(head, labels, Upstream(grad * loss_factor, d_squares))
         if isinstance(gradients, ChunkLoop):
-            gradients.head = _unwatched(head)
+            gradients.head = unwatched(head)
             gradients = gradients.finish() if runs_directly([grad]) else None
-        gradients = gradients or self._again(_unwatched(head), labels, Upstream(loss_factor, square_factor))
-        return [each if each is None else self._scaled(each, grad) for each in self._only_needed(gradients)]
+        gradients = gradients or self._again(unwatched(head), labels, Upstream(loss_factor, square_factor))
+        needed = self._only_needed(gradients)
+        return [each if each is None else scaled(each, grad, self._falls_back) for each in needed]
 
     def _again(self, head: Head, labels: Labels, upstream: Upstream) -> Gradients:
         if self._falls_back and runs_directly([*head, *labels, *upstream]):
@@ -351,17 +360,19 @@ class _Backward:
     def _only_needed(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
         return [gradient if need else None for gradient, need in zip(gradients, self.needs, strict=True)]
 
-    def _scaled(self, gradient: Tensor, factor: Tensor) -> Tensor:
-        if not runs_directly((gradient, factor)):
-            # Multiplied as it is, a half-precision tensor on a GPU would round the factor.
-            return (gradient.to(torch.float32) * factor).to(gradient.dtype)
-        if gradient.is_cpu and (self._falls_back or backends.forced != "triton"):
-            return gradient if (number := factor.item()) == 1 else gradient.mul_(number)
-        (fallback.rescale if self._falls_back else rows.rescale)(gradient, factor)
-        return gradient
+
+def scaled(gradient: Tensor, factor: Tensor, falls_back: bool) -> Tensor:
+    """A gradient that was made ahead, times the loss's own."""
+    if not runs_directly((gradient, factor)) or not gradient.numel():
+        # Multiplied as it is, a half-precision tensor on a GPU would round the factor.
+        return (gradient.to(torch.float32) * factor).to(gradient.dtype)
+    if gradient.is_cpu and (falls_back or backends.forced != "triton"):
+        return gradient if (number := factor.item()) == 1 else gradient.mul_(number)
+    (fallback.rescale if falls_back else rows.rescale)(gradient, factor)
+    return gradient
 
 
-def _unwatched(head: Head) -> Head:
+def unwatched(head: Head) -> Head:
     """The weight of unread logits has a class that reports any use as a write. Backward only reads it."""
     if not issubclass(cls := type(head.linear_weight), nn.Parameter) or cls is nn.Parameter:
         return head
