@@ -1,5 +1,6 @@
 """Copies of a model's modules that run their classes' own code, with no hooks and as yet no tensors."""
 
+import sys
 from collections.abc import Sequence
 from types import MethodType
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from ..._compat.modules import ACCELERATE_FORWARD, ACCELERATE_HOOK, bare_copy, children
 from ..handle import bound_to
+from ..linear.bitsandbytes import is_4bit
 from ..record import ATTRIBUTE
 
 _LIBRARIES = {"torch", "transformers", "peft", "accelerate", "kernels", "polykernel", "builtins", "math"}
@@ -34,4 +36,11 @@ def is_library(module_name: str) -> bool:
 
 
 def has_users_code(module: nn.Module) -> bool:
-    return not is_library(getattr(type(module).forward, "__module__", None) or "")
+    return not (is_library(getattr(type(module).forward, "__module__", None) or "") or is_4bit(module))
+
+
+def adapter_dropouts(modules: Sequence[nn.Module]) -> list[nn.Dropout]:
+    """Those of PEFT's LoRA layers, which may draw other random numbers than in the model's own code."""
+    lora = getattr(sys.modules.get("peft.tuners.lora.layer"), "LoraLayer", ())
+    tables = (children(module).get("lora_dropout") for module in modules if isinstance(module, lora))
+    return [each for table in tables if table for each in table.children() if type(each) is nn.Dropout]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._compat.many_modules import parameter_tables
 from ..._compat.modules import ACCELERATE_HOOK
 from ..._compat.parallel import FSDP_MANAGED
 from ...ops._context import autocast_dtype
@@ -14,12 +15,13 @@ from ..attention.layout import blind_queries_give_zeros
 from ..attention.masks import Batch, can_skip_masks
 from ..attention.packing import Packing
 from ..binding import follow_fsdp
+from ..calls import is_ordinary
 from ..record import Record
 from .arguments import CallForm, form_of, is_per_token, usual_form
 from .layer import Drop, Layers
 from .positions import kept_positions
 from .proof import Proof, prove
-from .survey import obstacle, obstacle_in_layers, settings_of
+from .survey import Survey
 
 KIND = "padding"
 
@@ -93,6 +95,8 @@ def decide(model: Any, record: Record, given: Mapping[str, Any]) -> tuple[Batch 
     elif proof.pools:
         pooled = poolable & (poolable.cumsum(1) == poolable.sum(1, keepdim=True))
     kept = kept_positions(real, labelled, pooled, whole_rows=False)
+    if not (is_ordinary(weight) and weight.is_floating_point()):  # A quantised layer keeps its input's dtype.
+        weight = next(each for each in model.parameters() if is_ordinary(each) and each.is_floating_point())
     dtype = autocast_dtype(weight) or weight.dtype
     if (kept & ~real).any() and not (proof.is_sdpa and blind_queries_give_zeros(device, dtype)):
         kept = kept_positions(real, labelled, pooled, whole_rows=True)
@@ -116,23 +120,24 @@ def _poolable(config: Any, given: Mapping[str, Any], zeroes: bool) -> Tensor:
 
 
 def _proven(model: nn.Module, record: Record, form: CallForm) -> _Proven | str:
-    modules = [*model.modules()]
     if next(model.parameters(), None) is None:
         return _REPLICA
-    if reason := obstacle(modules, zeroes=form.zeroes):
+    modules = (survey := Survey(model)).modules
+    if reason := survey.obstacle(zeroes=form.zeroes):
         return reason
-    if not form.zeroes and any(ACCELERATE_HOOK in vars(module) for module in modules):
-        devices = {each.device for each in model.parameters()}
+    if not form.zeroes and survey.having(ACCELERATE_HOOK):
+        tables = parameter_tables(modules)
+        devices = {each.device for table in tables if table for each in table.values() if each is not None}
         if len(devices) > 1 or devices.pop().type == "meta":
             return _SPREAD
-    for module in modules[1:] if form.zeroes else ():
-        if vars(module).get(FSDP_MANAGED):
+    for module in survey.having(FSDP_MANAGED) if form.zeroes else ():
+        if module is not model and vars(module)[FSDP_MANAGED]:
             follow_fsdp(module)
-    if (proof := record.proofs.get(key := (settings_of(modules), form))) is None:
+    if (proof := record.proofs.get(key := (survey.settings(), form))) is None:
         if len(record.proofs) >= _MOST_PROOFS:
             return _RESTLESS
         proof = record.proofs[key] = prove(model, form)
     if isinstance(proof, str):
         return proof
     layers = {modules[place]: forms for place, forms in proof.forms.items()}
-    return obstacle_in_layers(layers, zeroes=form.zeroes) or _Proven(modules, proof, layers)
+    return survey.obstacle_in_layers(layers, zeroes=form.zeroes) or _Proven(modules, proof, layers)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import subclasses
+from ..._compat.many_modules import modules_in
 from ..._compat.versions import version_of
 from ...recognize.formulas import Refusal
 from ..attention.layout import Layout
@@ -43,7 +44,7 @@ class Proof:
     pools: bool  # Whether an output is one for each row.
     is_causal: bool
     is_sdpa: bool
-    has_dropout: bool
+    has_dropout: bool  # In its layers, and other than the adapters'.
 
 
 def prove(model: nn.Module, call: CallForm) -> Proof | str:
@@ -65,7 +66,7 @@ class _Trial:
     def __init__(self, model: nn.Module, call: CallForm) -> None:
         self._twin, self._zeroes = (twin := Twin(model)), call.zeroes
         self._names = {module: name or "it" for name, module in twin.model.named_modules()}
-        self._settings = tuple(map(copy_settings, model.modules()))
+        self._settings = tuple(map(copy_settings, modules_in(model)))
         self._inputs = sample_inputs(twin.model, call)
         first = (torch.arange(LENGTH) == 0) & call.zeroes
         self._kept = kept_positions(real_positions(), [], first, whole_rows=True)

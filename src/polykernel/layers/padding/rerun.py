@@ -12,8 +12,13 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._compat.attention import checkpoint_without_reentry
+from ..._compat.many_modules import modules_in, parameter_tables
 from ..._compat.modules import own_buffers, own_parameters
-from .copies import plain_copies
+from ..._compat.subclasses import without_subclass_hooks
+from ..._compat.versions import version_of
+from ..calls import is_ordinary
+from ..linear.bitsandbytes import is_4bit
+from .copies import adapter_dropouts, plain_copies
 
 _COMPARED_TOKENS = 64
 # They differ in how they draw dropout, and only one has second derivatives.
@@ -43,12 +48,15 @@ class Rerun:
         self._given = {name: x.clone() if isinstance(x, Tensor) else x for name, x in given.items()}
         self._parameters = [
             (place, name, _reference(each))
-            for place, module in enumerate(modules)
-            for name, each in own_parameters(module).items()
+            for place, table in enumerate(parameter_tables(modules))
+            if table
+            for name, each in table.items()
             if each is not None
         ]
+        self._versions = self._versions_now()
         # Any step moves a trained matrix, and fused optimizers leave version counters alone.
-        matrices = [each for each in layer.parameters() if each.dim() > 1]
+        matrices = [each for each in filter(is_ordinary, layer.parameters()) if each.dim() > 1]
+        matrices = matrices or [*filter(is_ordinary, modules[0].parameters())]  # The layer's are quantised.
         watched = ([each for each in matrices if each.requires_grad] or matrices)[-1]
         self._watched, self._sample = _reference(watched), _sample_of(watched).clone()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
@@ -64,6 +72,17 @@ class Rerun:
         values = *self._given.values(), *(reference() for *_, reference in self._parameters)
         return {id(x): x for x in values if isinstance(x, Tensor)}
 
+    def _versions_now(self) -> list[object] | None:
+        try:
+            with without_subclass_hooks():
+                return [version_of(reference()) for _, _, reference in self._parameters]  # type: ignore[arg-type]
+        except (AttributeError, RuntimeError):  # One is gone, or was made in inference mode.
+            return None
+
+    def _modules(self) -> list[nn.Module]:
+        vars(model := object.__new__(self._class)).update(self._attributes)
+        return modules_in(model)
+
     def output(self) -> Any:
         """The model's, with a graph if gradients are on. None if the weights have changed."""
         now, then = self._watched(), self._sample
@@ -78,10 +97,23 @@ class Rerun:
             positions = kept.nonzero()[:: max(1, int(kept.sum()) // _COMPARED_TOKENS)].T.unbind()
             theirs, ours = (x[positions].flatten(1).to(again.device, torch.float32) for x in (again, first))
             errors = (theirs - ours).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-30)
-        has_tf32 = self._device.type != "cpu" and cuda.matmul.fp32_precision == "tf32"
-        is_exact = self._sample.itemsize >= 4 and not (self._autocast[1] or has_tf32)
         # The median, since a near tie in a router may fall the other way for a few tokens.
-        return again if errors.median() <= (1e-3 if is_exact else 0.5) else None
+        is_same = bool(errors.median() <= (1e-3 if self._is_exact() else 0.5))
+        is_same = is_same or (self._has_other_dropout() and self._versions == self._versions_now())
+        return again if is_same else None
+
+    def _is_exact(self) -> bool:
+        """Adapters are often in fp32 where the model is not."""
+        has_tf32 = self._device.type != "cpu" and cuda.matmul.fp32_precision == "tf32"
+        is_narrow = any(
+            x.is_floating_point() and x.itemsize < 4 for x in self._tensors().values() if x.dim() > 1
+        )
+        return not (self._autocast[1] or has_tf32 or is_narrow or any(map(is_4bit, self._modules())))
+
+    def _has_other_dropout(self) -> bool:
+        """Whether adapters drew random numbers in the call, so that no second run need agree with it."""
+        then = dict(zip(modules := self._modules(), self._settings, strict=True))
+        return any(then[each]["training"] and then[each].get("p", 1) for each in adapter_dropouts(modules))
 
     def gradients(self, variables: Sequence[int], grad: Tensor) -> Sequence[Tensor | None]:
         """Of the tensors with those ids. They stay out of this graph, so that their hooks fire once."""
@@ -104,8 +136,7 @@ class Rerun:
             )
 
     def _run(self, aliases: Mapping[int, Tensor]) -> Any:
-        vars(model := object.__new__(self._class)).update(self._attributes)
-        if len(modules := [*model.modules()]) != len(self._settings):
+        if len(modules := self._modules()) != len(self._settings):
             return None
         copies = [*plain_copies(modules).values()]
         for module, copy, settings in zip(modules, copies, self._settings, strict=True):
@@ -116,13 +147,18 @@ class Rerun:
             }
             own_buffers(copy).update(buffers)  # type: ignore[attr-defined]
             checkpoint_without_reentry(copy)
+            if is_4bit(copy):  # Without gradients, it would repack the weight that it shares with the model.
+                vars(copy)["support_avx512bf16_for_cpu"] = False
         for place, name, reference in self._parameters:
             if (parameter := reference()) is None:
                 return None
             table: Any = own_parameters(copies[place])
-            table[name] = aliases[id(parameter)] if id(parameter) in aliases else parameter.detach()
+            if not (is_ordinary(parameter) or parameter.requires_grad):
+                table[name] = parameter  # A quantised one has its scales as attributes.
+            else:
+                table[name] = aliases[id(parameter)] if id(parameter) in aliases else parameter.detach()
         given = {name: aliases.get(id(x), x) for name, x in self._given.items()}
-        if inspect.signature(type(model).forward).parameters["labels"].default is None:
+        if inspect.signature(self._class.forward).parameters["labels"].default is None:
             del given["labels"]  # The loss would take more memory than the logits.
         with (
             _drawing_from(self._generators, self._device),
@@ -134,7 +170,8 @@ class Rerun:
 
 def _reference(tensor: Tensor) -> Callable[[], Tensor | None]:
     """What `functional_call` has put in a parameter's place may have no other owner."""
-    return weakref.ref(tensor) if isinstance(tensor, nn.Parameter) else lambda: tensor
+    is_parameter = type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter)  # The second is slow.
+    return weakref.ref(tensor) if is_parameter else lambda: tensor
 
 
 def _sample_of(weight: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from ..._compat.many_modules import modules_in
 from ..._compat.modules import (
     ACCELERATE_FORWARD,
     own_buffers,
@@ -22,11 +23,12 @@ from ...recognize.formulas import Refusal
 from ...recognize.probe import own_tensors
 from ..binding import is_ours
 from ..calls import is_ordinary
+from ..linear.bitsandbytes import is_4bit
 from ..mxfp4 import PackedExperts
 from ..record import record_of
 from ..rewrite import Fusion, Wrapper, rewritten_forward
 from ..rewrite.attention import AttentionCall, MaskFunction
-from .copies import has_users_code, is_library, plain_copies
+from .copies import adapter_dropouts, has_users_code, is_library, plain_copies
 
 _RANK = 16
 _OFFSETS = 4096  # The places in the vector at which matrices start.
@@ -37,9 +39,9 @@ class Twin:
     """`modules` are in the order of `model.modules()`. Of our changes, they have only those for the masks."""
 
     def __init__(self, model: nn.Module) -> None:
-        originals = [*model.modules()]
-        tensors = (each for module in originals for each in own_tensors(module).values())
-        self._numbers = self.noise([max((sum(each.shape) for each in tensors), default=0) + _OFFSETS], 0)
+        originals = modules_in(model)
+        shapes = (shape for module in originals for shape in _shapes_in(module))
+        self._numbers = self.noise([max(map(sum, shapes), default=0) + _OFFSETS], 0)
         self._offset = 0
         self.layers: set[nn.Module] = set()
         """Those that can drop pads."""
@@ -47,6 +49,8 @@ class Twin:
         for module, twin in self._twins.items():
             self._fill(module, twin)
         self.model, self.modules = self._twins[model], [*self._twins.values()]
+        for dropout in adapter_dropouts(self.modules):
+            dropout.p = 0.0  # It treats each element alone, and need not draw as on the padded batch.
         self._twins = {}  # A twin has cycles, and must not hold on to the model.
 
     def gemm(self, operator: Any, args: tuple[Any, ...]) -> Tensor | None:
@@ -70,6 +74,13 @@ class Twin:
                 attributes[name] = self._stand_in(module, name, value)
         if isinstance(module, PackedExperts) or (record is not None and isinstance(record.formula, Experts)):
             twin.forward = _routed_experts
+            return
+        if is_4bit(
+            module
+        ):  # Only its weight is quantised. LLM.int8 also looks for outliers among the tokens.
+            weight, *bias = map(self._floats, _shapes_in(module))
+            own_parameters(twin).update(weight=weight, bias=next(iter(bias), None))  # type: ignore[attr-defined]
+            twin.forward = MethodType(nn.Linear.forward, twin)
             return
         for table in (own_parameters, own_buffers):
             made = {
@@ -112,6 +123,9 @@ class Twin:
             return _Unknown(f"{type(module).__name__} may branch on its {name}")
         if not tensor.is_floating_point():
             return torch.full((), tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu").expand(shape)
+        return self._floats(shape)
+
+    def _floats(self, shape: Sequence[int]) -> Tensor:
         self._offset = (self._offset + 37) % _OFFSETS
         if len(shape) < 2:
             return self.noise(shape, self._offset).mul_(0.2).add_(1)
@@ -136,6 +150,14 @@ class _Unknown:
         raise Refusal("it computes with a value that the proof cannot follow")
 
     __call__ = __getattr__ = __bool__ = __eq__ = __ne__ = __getitem__ = __iter__ = _refuse
+
+
+def _shapes_in(module: Any) -> list[Sequence[int]]:
+    """Of its tensors, as they are once unpacked."""
+    if not is_4bit(module):
+        return [each.shape for each in own_tensors(module).values()]
+    matrix = module.out_features, module.in_features
+    return [matrix] if module.bias is None else [matrix, matrix[:1]]
 
 
 def _fusions_for_masks(module: nn.Module) -> tuple[Fusion | Wrapper, ...]:
