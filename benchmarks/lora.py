@@ -46,7 +46,8 @@ from polykernel.measure.timing import COMPILE, EAGER, OURS, gc_disabled, wall_se
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 UNSLOTH = "unsloth"
-CONTENDERS = (EAGER, COMPILE, OURS, UNSLOTH)
+OFFLOADED = "offload"  # polykernel with offload=True, since Unsloth always offloads its checkpoints.
+CONTENDERS = (EAGER, COMPILE, OURS, OFFLOADED, UNSLOTH)
 LLAMA_8B, LLAMA_1B, QWEN = "Llama 3 8B", "Llama 3.2 1B", "Qwen3 0.6B"
 FULL, LORA, QLORA = "full", "lora", "qlora"
 WARM_UP_STEPS, WARM_UP_LENGTH = 3, 4096
@@ -99,6 +100,8 @@ def prepare(base: nn.Module, job: Job, contender: str) -> Contender:
     model = model.requires_grad_() if job.method == FULL else with_lora(model)
     if contender == COMPILE:
         return with_compile(model)
+    if contender == OFFLOADED:
+        return Contender(polykernel.kernelize(model, offload=True))
     return Contender(polykernel.kernelize(model) if contender == OURS else model)
 
 

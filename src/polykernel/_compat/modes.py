@@ -1,6 +1,6 @@
 """What watches or transforms torch's operators now. Where that cannot be asked, it is assumed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -107,3 +107,13 @@ def assume_constant_result(function: Function) -> Function:
         return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return]
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """In a dispatch mode, the tensors that the operator's schema says it writes to."""
+    found: list[Any] = []
+    for index, each in enumerate(operator._schema.arguments):
+        if each.alias_info is not None and each.alias_info.is_write:
+            value = args[index] if index < len(args) else kwargs.get(each.name)
+            found += value if isinstance(value, (list, tuple)) else [value]
+    return [each for each in found if each is not None]

@@ -12,6 +12,8 @@ from torch.nn.modules import linear
 from . import private, probe
 
 _EMPTY, _GETATTR = Module(), Module.__getattr__
+# The tables of hooks that only saving and loading run.
+UNREAD_IN_A_CALL = frozenset(name for name in vars(_EMPTY) if "state_dict" in name)
 
 
 def _attribute(library: str, name: str) -> str:

@@ -18,7 +18,7 @@ from ..ops._context import widens_under_autocast
 from ..recognize import Formula
 
 Result = TypeVar("Result")
-_CHANGED = "a variable that is needed for gradient computation has been modified by an inplace operation"
+CHANGED = "a variable that is needed for gradient computation has been modified by an inplace operation"
 
 
 def saving_copies(
@@ -79,5 +79,5 @@ def _clone(x: Tensor) -> Tensor:
 def _unpack(saved: tuple[Tensor, object]) -> Any:
     """With hooks, autograd does not make this check."""
     if not is_compiling() and version_of(saved[0]) != saved[1]:
-        raise RuntimeError(_CHANGED)
+        raise RuntimeError(CHANGED)
     return saved[0]

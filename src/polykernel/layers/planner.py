@@ -20,6 +20,7 @@ from .padding import plan_padding
 from .record import Outcome, Record
 from .repository import Kernel
 from .rewrite import Finding, Fusion, examine_forward
+from .stack import plan_stacks
 
 _UNWANTED = "the condition of its mark is false"
 _FOREIGN = "of the functions that `kernels` has marked, only a rotary one of (q, k, cos, sin) can be replaced"
@@ -43,6 +44,7 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> dict[nn.Module, Record]
             announced_heads.update(head for head in heads if head is not None)
     plan_linears(plans, requests)
     plan_padding(plans, requests)
+    plan_stacks(plans)
     plan_adoption(plans, requests)
     for module, plan in plans.items():
         if plan.recipe is not None:

@@ -48,6 +48,8 @@ class Record(Stored):
     logits_read_in: set[bool] = field(init=False, default_factory=set)
     # The ids of PEFT's configs when the model was last searched for new LoRA layers.
     adopted: list[int] = field(init=False, default_factory=list)
+    # Pinned memory and CUDA graphs, which go with the record and are not copied.
+    resources: dict[Any, Any] = field(init=False, default_factory=dict)
 
     @property
     def has_kernels(self) -> bool:

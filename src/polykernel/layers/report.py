@@ -18,7 +18,8 @@ from .placement import Placement, placements
 from .record import Outcome, Record, record_of
 
 _BYPASSED = "a trainer or other code called the decoder itself"
-_PER_BATCH = {"loss", "attention", "padding"}  # These count only some calls of their module.
+# These count only some calls of their module.
+_PER_BATCH = {"loss", "attention", "padding", "linear", "offload", "cuda_graph"}
 
 
 def report(model: nn.Module) -> Report:

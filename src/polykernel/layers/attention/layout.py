@@ -101,7 +101,8 @@ class Layout:
 
     def _select(self, positions: Tensor) -> tuple[Tensor | None, Documents]:
         documents = Documents([count for count in positions.sum(1).tolist() if count], self.device)
-        chosen = positions[self._present]
+        # Indexing with a mask would wake the CPU's threads, which can take milliseconds.
+        chosen = positions.masked_select(self._present)
         return None if chosen.all() else to_device(chosen.nonzero()[:, 0], self.device), documents
 
 

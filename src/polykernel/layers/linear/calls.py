@@ -1,11 +1,15 @@
 """Running linear layers with adapters or quantised weights: alone, side by side, or as a gated MLP."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ..._compat.modes import in_func_transform
 from ..._compat.unused_outputs import has_gradient_hooks
@@ -15,6 +19,7 @@ from ...ops.projection.grouped_mlp import Mlp, run_mlp
 from ..calls import count_call, count_fallback, replayed_lazily
 from ..overwritten import saving_copies
 from .groups import KIND, TRACED, Call, call_of, is_adapted, why_no_gain, why_not_inlined
+from .peft import WATCHED, has_dropout
 
 _ARGUMENTS = "it was called with other arguments than its input"
 
@@ -42,9 +47,9 @@ def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., 
             count_call(self, KIND)
             return _outputs(call, x, input_is_kept)[0]
         count_fallback(self, KIND, call)
-        if call is TRACED and (traced := _with_our_dropout(self, x)) is not None:
-            return traced
-        return forward(self, *args, **kwargs)
+        is_watched = call in (TRACED, WATCHED) and type(x) is Tensor and not in_func_transform()
+        with _OurDropout() if is_watched and has_dropout(self) else nullcontext():
+            return forward(self, *args, **kwargs)
 
     return linear
 
@@ -55,14 +60,15 @@ def _own_call(layer: nn.Module, x: Any) -> Call | str:
     return why_no_gain(call.group, x) or call  # type: ignore[union-attr]
 
 
-def _with_our_dropout(layer: nn.Module, x: Any) -> Tensor | None:
-    """A mode may be in force in only one pass of a reentrant checkpoint, and both must drop alike."""
-    if not layer.training or type(x) is not Tensor or in_func_transform() or x.is_meta or not x.numel():
-        return None
-    if isinstance(call := call_of((layer,), x, is_inside=True), str) or not (group := call.group).has_dropout:
-        return None
-    masks = group.draw(x.shape[:-1].numel(), x)
-    return group.reference(x.to(group.dtype), masks, group.variables)[0].to(call.result_dtype)
+class _OurDropout(TorchFunctionMode):
+    """A hook or a mode may be there in only one pass of a reentrant checkpoint, and both must drop alike."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not functional.dropout or not (kwargs["training"] and 0 < kwargs["p"] < 1):
+            return func(*args, **kwargs)
+        x, share = args[0], 1 - kwargs["p"]
+        return x * x.new_empty(x.shape, dtype=torch.bool).bernoulli_(share) / share
 
 
 def _outputs(call: Call, x: Tensor, input_is_kept: bool) -> Sequence[Tensor]:

@@ -41,6 +41,11 @@ def is_watched(layer: nn.Module) -> bool:
     return has_hooks(layer) or ("forward" in layer.__dict__ and not runs_our_forward(layer))
 
 
+def has_dropout(layer: nn.Module) -> bool:
+    dropouts = children(layer).get("lora_dropout")
+    return dropouts is not None and any(each.training and getattr(each, "p", 0) for each in dropouts.values())
+
+
 def lora_parts(layer: Any) -> tuple[nn.Module, tuple[Adapter, ...]] | str:
     """The base layer and the adapters that apply, or the reason why the layer has to be called."""
     return WATCHED if is_watched(layer) else parts_in_forward(layer)

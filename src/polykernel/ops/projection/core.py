@@ -127,7 +127,7 @@ class Group:
         """Each stack's scaled product with the rows of `x`."""
         return [
             x.new_empty((x.shape[0], down.shape[0])).addmm_(
-                x if mask is None else x * mask, down.t(), beta=0, alpha=stack.scale
+                _kept(x, mask), down.t(), beta=0, alpha=stack.scale
             )
             for stack, (down, _), mask in zip(self._stacks, self._cast(), masks, strict=True)
         ]
@@ -163,7 +163,7 @@ class Group:
         _sum_into(d_x, self._with_weights(pairs, grads), None)
         for d, (down, _), mask in terms if self.has_dropout else ():
             if mask is not None:
-                d_x.addcmul_(torch.mm(d, down, out=torch.empty_like(d_x)), mask)
+                d_x += _kept(torch.mm(d, down, out=torch.empty_like(d_x)), mask)
 
     def variable_gradients(
         self,
@@ -187,8 +187,8 @@ class Group:
                 if (grad := grads[index]) is None:
                     continue
                 if needs[place]:
-                    kept = x if mask is None else x * mask
-                    d_downs = d_downs or _split(_product(d.t(), kept, adapter.down.dtype), stack, 0)
+                    dtype = adapter.down.dtype
+                    d_downs = d_downs or _split(_product(d.t(), _kept(x, mask), dtype), stack, 0)
                     found[place] = d_downs[number]
                 if needs[place + 1]:
                     found[place + 1] = _product(grad.t(), part, adapter.up.dtype)
@@ -245,6 +245,11 @@ class Group:
         for grad, layer in zip(grads, self.layers, strict=True):
             if grad is not None:
                 yield grad, self._dense(layer.weight)
+
+
+def _kept(x: Tensor, mask: Tensor | None) -> Tensor:
+    """A product with a mask of another dtype would not be vectorised."""
+    return x if mask is None else torch.ops.aten.native_dropout_backward(x, mask, 1.0)  # type: ignore[no-any-return]
 
 
 def _split(whole: Tensor, stack: _Stack, axis: int) -> Sequence[Tensor]:

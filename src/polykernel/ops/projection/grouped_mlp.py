@@ -65,7 +65,7 @@ class _Tile(NamedTuple):
 
 
 def _tiles(mlp: Mlp, inputs: Sequence[Tensor], saved: list[Any]) -> Iterator[_Tile]:
-    first, _, last, size = mlp
+    first, size = mlp.first, mlp.tile
     narrow, first_masks, last_masks, factors = _unpacked(mlp, saved)
     saved.clear()  # So that the caller can free the factors.
     if first is None or not size:

@@ -1,0 +1,74 @@
+"""A layer's arguments, as tensors and all else."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops._context import autocast_dtype
+from ...recognize.formulas import Refusal
+
+_CONSTANTS = {bool, int, float, str, type(None)}
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+class Form(NamedTuple):
+    """What must be the same for a graph to serve a call. Each tensor is a `Layout`."""
+
+    values: tuple[Any, ...]
+    names: tuple[str, ...]  # Of the last values.
+    autocast: torch.dtype | None
+    is_checkpointed: bool
+
+    @property
+    def device(self) -> torch.device:
+        return next(layouts_in(self.values)).device
+
+    def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = filled(self.values, iter(tensors))
+        count = len(values) - len(self.names)
+        return values[:count], dict(zip(self.names, values[count:], strict=True))
+
+
+def form_of(
+    args: Sequence[Any], kwargs: Mapping[str, Any], is_checkpointed: bool
+) -> tuple[Form, list[Tensor]]:
+    """Raises Refusal for a cache, a mask of ours, or any other object."""
+    values = emptied((*args, *kwargs.values()), tensors := list[Tensor]())
+    if not tensors or not tensors[0].is_floating_point():
+        raise Refusal("its first tensor is no hidden state")
+    if any(each.device != tensors[0].device for each in tensors):
+        raise Refusal("its tensors are on several devices")
+    return Form(values, (*kwargs,), autocast_dtype(tensors[0]), is_checkpointed), tensors
+
+
+def emptied(value: Any, tensors: list[Tensor]) -> Any:
+    """Its tensors move to `tensors`."""
+    if (kind := type(value)) is Tensor and value.layout is torch.strided and not value.is_nested:
+        tensors.append(value)
+        return Layout(value.shape, value.dtype, value.device, value.requires_grad)
+    if kind is tuple:
+        return tuple([emptied(each, tensors) for each in value])
+    if kind not in _CONSTANTS:
+        raise Refusal(f"a layer's call had a {kind.__name__}")
+    return value
+
+
+def filled(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(value) is Layout:
+        return next(tensors)
+    return tuple([filled(each, tensors) for each in value]) if type(value) is tuple else value
+
+
+def layouts_in(value: Any) -> Iterator[Layout]:
+    if type(value) is Layout:
+        yield value
+    for each in value if type(value) is tuple else ():
+        yield from layouts_in(each)

@@ -1,0 +1,191 @@
+"""Capturing each layer's forward and backward as two CUDA graphs.
+
+All graphs share one pool, and the buffers through which tensors enter and leave. So a graph may overwrite the
+saved activations of the layers after its own, and a backward those of its own too.
+"""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..._compat.modules import own_parameters
+from ...recognize.formulas import Refusal
+from ..record import Record, record_of
+from .calls import Form, emptied, layouts_in
+from .cuda import Recorder, drawing_from, free_bytes, random_state, side_stream, used_bytes
+from .purity import OnDeviceOnly
+from .snapshot import State
+
+# The graphs keep their memory for good, so they take only this share of what the steps have left free.
+_SHARE_OF_FREE = 1 / 4
+_WORKING_LAYERS = 3  # A backward's temporaries, in units of a layer's saved activations.
+
+
+@dataclass(eq=False)
+class Slot:
+    """One layer's call, and its graphs."""
+
+    layer: nn.Module
+    function: Callable[..., Any]
+    form: Form
+    state: State
+    inputs: list[Tensor]
+    variables: list[nn.Parameter]
+    output: Any = None
+    result: Any = None  # What the layer returns, `emptied`.
+    d_output: Any = None
+    d_inputs: list[Tensor | None] = field(default_factory=list)
+    # For each dtype, the gradients of its variables end to end, and those variables' indices.
+    d_variables: list[tuple[Tensor, list[int]]] = field(default_factory=list)
+    graphs: list[Any] = field(default_factory=list)
+    draws: bool = False
+    counts: list[tuple[dict[str, int], str, int]] = field(default_factory=list)  # Of the report, in a call.
+
+    def call(self, inputs: Sequence[Tensor], variables: Sequence[Tensor]) -> Any:
+        """The layer's Python, with other tensors in place of its variables."""
+        (args, kwargs), dtype = self.form.arguments(inputs), self.form.autocast
+        # Autocast's cache would outlast the graph.
+        casting = torch.autocast(inputs[0].device.type, dtype, enabled=bool(dtype), cache_enabled=False)
+        with _swapped(self.layer, dict(zip(map(id, self.variables), variables, strict=True))), casting:
+            return self.function(self.layer, *args, **kwargs)
+
+
+class Buffers:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._made = device, dict[object, Tensor]()
+
+    def get(self, role: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if (key := (role, *shape, dtype)) not in self._made:
+            self._made[key] = torch.zeros(shape, dtype=dtype, device=self._device)
+        return self._made[key]
+
+
+def capture(slots: Sequence[Slot], buffers: Buffers) -> None:
+    """Raises Refusal. It leaves the random state and the report's counts as they were."""
+    device, records = slots[0].inputs[0].device, [each for slot in slots for each in _records(slot.layer)]
+    with _undisturbed(device, records), side_stream(device):
+        sizes = [_rehearse(slot, buffers) for slot in slots]
+        kept = sum(size for slot, size in zip(slots, sizes, strict=True) if not slot.form.is_checkpointed)
+        if kept + _WORKING_LAYERS * max(sizes) > _SHARE_OF_FREE * free_bytes(device):
+            raise Refusal("its graphs would take too much of the free memory")
+        recorder, backwards = Recorder(), []
+        for slot in slots:
+            with recorder.recording(slot.graphs):
+                backwards.append(_forward(slot))
+        for slot in reversed(slots):
+            with recorder.recording(slot.graphs):
+                _store(slot, backwards.pop()())
+
+
+def _rehearse(slot: Slot, buffers: Buffers) -> int:
+    """It fills in the slot, loads every kernel, and gives the bytes that forward saves."""
+    device = slot.inputs[0].device
+    fixed = [*slot.inputs, *slot.layer.parameters(), *slot.layer.buffers()]
+    with OnDeviceOnly(device, fixed):
+        (inputs, variables), outputs = _leaves(slot), list[Tensor]()
+        slot.result = emptied(slot.call(inputs, variables), outputs)
+        if len(outputs) != 1 or not outputs[0].requires_grad or not outputs[0].is_contiguous():
+            raise Refusal("its layers return more than a hidden state with a gradient")
+        slot.output, slot.d_output = (buffers.get(role, outputs[0].shape, outputs[0].dtype) for role in "od")
+        if any(each is None for each in _gradients(slot, outputs.pop(), [*inputs, *variables])):
+            raise Refusal("a layer has an input or a weight that gets no gradient")
+    for place, x in enumerate(inputs):
+        slot.d_inputs.append(buffers.get(("d", place), x.shape, x.dtype) if x.requires_grad else None)
+    for dtype in dict.fromkeys(each.dtype for each in variables):
+        places = [place for place, each in enumerate(variables) if each.dtype is dtype]
+        slot.d_variables.append(
+            (buffers.get("w", [sum(variables[i].numel() for i in places)], dtype), places)
+        )
+    used, generator = used_bytes(device), random_state(device)
+    output = slot.call(inputs, variables)
+    used, slot.draws = used_bytes(device) - used, not generator.equal(random_state(device))
+    del output
+    counters = [
+        each for record in _records(slot.layer) for each in (record.calls, *record.fallbacks.values())
+    ]
+    before = [dict(each) for each in counters]
+    _store(slot, _forward(slot)())
+    for counter, old in zip(counters, before, strict=True):
+        slot.counts += [
+            (counter, key, n - old.get(key, 0)) for key, n in counter.items() if n != old.get(key, 0)
+        ]
+    return used + sum(each.nbytes for each in variables)
+
+
+def _leaves(slot: Slot) -> tuple[list[Tensor], list[Tensor]]:
+    """New ones: the real variables' nodes belong to another stream, and may have hooks."""
+    needs = (each.requires_grad for each in layouts_in(slot.form.values))
+    inputs = [x.detach().requires_grad_(need) for x, need in zip(slot.inputs, needs, strict=True)]
+    return inputs, [nn.Parameter(each.detach()) for each in slot.variables]
+
+
+def _forward(slot: Slot) -> Callable[[], Sequence[Tensor]]:
+    """Gives the backward."""
+    (inputs, variables), outputs = _leaves(slot), list[Tensor]()
+    run = partial(slot.call, inputs, variables)
+    # At each replay of its backward, the generator is set back as it was in forward.
+    is_checkpointed = slot.form.is_checkpointed
+    emptied(
+        checkpoint(run, use_reentrant=False, preserve_rng_state=False) if is_checkpointed else run(), outputs
+    )
+    slot.output.copy_(outputs[0].detach())
+    # Backward needs only the output's node, and its memory can serve the next layer.
+    edge = torch.autograd.graph.get_gradient_edge(outputs.pop())
+    return partial(_gradients, slot, edge, [*inputs, *variables])
+
+
+def _gradients(slot: Slot, output: Any, leaves: list[Tensor]) -> Sequence[Tensor]:
+    with torch.autocast(slot.output.device.type, enabled=False):
+        wanted = [each for each in leaves if each.requires_grad]
+        return torch.autograd.grad([output], wanted, [slot.d_output], allow_unused=True)
+
+
+def _store(slot: Slot, gradients: Sequence[Tensor]) -> None:
+    targets = [each for each in slot.d_inputs if each is not None]
+    for target, gradient in zip(targets, gradients, strict=False):
+        target.copy_(gradient)
+    for flat, places in slot.d_variables:
+        torch.cat([gradients[len(targets) + place].reshape(-1) for place in places], out=flat)
+
+
+def _records(layer: nn.Module) -> list[Record]:
+    return [record for module in layer.modules() if (record := record_of(module))]
+
+
+@contextmanager
+def _swapped(layer: nn.Module, others: Mapping[int, Tensor]) -> Iterator[None]:
+    tables: list[Any] = [own_parameters(module) for module in layer.modules()]
+    places = [(table, name, each) for table in tables for name, each in table.items() if id(each) in others]
+    try:
+        for table, name, each in places:
+            table[name] = others[id(each)]
+        yield
+    finally:
+        for table, name, each in places:
+            table[name] = each
+
+
+@contextmanager
+def _undisturbed(device: torch.device, records: list[Record]) -> Iterator[None]:
+    """A collection might destroy another graph, which a capture forbids."""
+    counters = [each for record in records for each in (record.calls, *record.fallbacks.values())]
+    counts, kinds, collects = [*map(dict, counters)], [{*each.fallbacks} for each in records], gc.isenabled()
+    gc.disable()
+    try:
+        with drawing_from(random_state(device), device):
+            yield
+    finally:
+        if collects:
+            gc.enable()
+        for counter, before in zip(counters, counts, strict=True):
+            counter.clear()
+            counter.update(before)
+        for record, known in zip(records, kinds, strict=True):
+            record.fallbacks = {kind: each for kind, each in record.fallbacks.items() if kind in known}

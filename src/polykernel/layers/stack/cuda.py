@@ -1,0 +1,85 @@
+"""What CUDA graphs need of the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def has_graphs(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return (
+        is_nvidia
+        and device.index == torch.cuda.current_device()
+        and torch.cuda.get_allocator_backend() == "native"
+    )
+
+
+class Recorder:
+    """Its graphs share a pool."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def recording(self, graphs: list[Any]) -> Iterator[None]:
+        """`torch.cuda.graph` would empty the allocator's cache for each graph, and forbid other threads' calls."""
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+        graphs.append(graph)
+
+
+@contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be captured."""
+    torch.cuda.synchronize(device)
+    try:
+        with torch.cuda.stream(_stream(device)):
+            yield
+    finally:
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()  # No other stream could use what this one has cached.
+
+
+@cache
+def _stream(device: torch.device) -> Any:
+    """One for all captures, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
+
+
+def mark(device: torch.device) -> Any:
+    """Its `query` tells whether the device has come this far."""
+    return torch.cuda.current_stream(device).record_event()
+
+
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def used_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device)
+
+
+def random_state(device: torch.device) -> Tensor:
+    return _generator(device).get_state()
+
+
+@contextmanager
+def drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
+    before = random_state(device)
+    _generator(device).set_state(state)
+    try:
+        yield
+    finally:
+        _generator(device).set_state(before)
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index]

@@ -1,0 +1,100 @@
+"""A layer's call as one autograd node that replays its graphs."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat.engine import wanted_gradients
+from ..._compat.versions import have_changed, version_of
+from ...ops._context import dense
+from ...ops._gradients import autograd_function, pull_back, spread
+from ...ops.projection.grouped import is_plain_backward
+from ..overwritten import CHANGED
+from . import cuda
+from .calls import emptied, filled
+from .capture import Slot
+
+
+class Graphs:
+    """Those of one list of layers, in the order of their capture."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots, self.places = slots, {slot.layer: place for place, slot in enumerate(slots)}
+        self.owners: list[object] = [None] * len(slots)
+        """For each layer, the call whose activations the pool has."""
+
+    def overwrite_from(self, place: int) -> None:
+        self.owners[place:] = [None] * (len(self.slots) - place)
+
+
+def replay(graphs: Graphs, place: int, tensors: list[Tensor]) -> Any:
+    slot = graphs.slots[place]
+    # In a checkpoint's recomputation this saves the inputs, and goes no further.
+    output = _apply(graphs, place, owner := object(), *tensors, *slot.variables)
+    with torch.no_grad():
+        _run_forward(graphs, place, owner, tensors)
+        output.copy_(slot.output)
+    for counter, key, count in slot.counts:
+        counter[key] = counter.get(key, 0) + count
+    return filled(slot.result, iter((output,)))
+
+
+def _run_forward(graphs: Graphs, place: int, owner: object, inputs: Sequence[Tensor]) -> None:
+    _load(slot := graphs.slots[place], inputs)
+    graphs.overwrite_from(place)
+    slot.graphs[0].replay()
+    graphs.owners[place] = owner
+
+
+def _load(slot: Slot, inputs: Sequence[Tensor]) -> None:
+    for buffer, x in zip(slot.inputs, inputs, strict=True):
+        buffer.copy_(x)
+
+
+def _forward(ctx: Any, graphs: Graphs, place: int, owner: object, *tensors: Tensor) -> Tensor:
+    slot, ctx.call = graphs.slots[place], (graphs, place, owner)
+    ctx.save_for_backward(*tensors[: len(slot.inputs)])
+    ctx.random_state = cuda.random_state(slot.output.device) if slot.draws else None
+    ctx.versions = None if slot.form.is_checkpointed else [*map(version_of, slot.variables)]
+    return torch.empty_like(slot.output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (graphs, place, owner), (grad,), inputs = ctx.call, dense((grad,)), ctx.saved_tensors
+    slot = graphs.slots[place]
+    if ctx.versions is not None and have_changed(slot.variables, ctx.versions):
+        raise RuntimeError(CHANGED)
+    drawing = partial(cuda.drawing_from, ctx.random_state, grad.device) if slot.draws else nullcontext
+    if not (is_plain_backward([grad]) and slot.state.has_its_memory()):
+        with drawing():
+            needs = wanted_gradients(ctx)[3:]
+            found = pull_back(partial(_by_python, slot), [*inputs, *slot.variables], needs, grad)
+        return None, None, None, *spread(found, needs)
+    if graphs.owners[place] is owner:
+        _load(slot, inputs)
+    else:  # Another forward has come between, or this is a second backward.
+        with drawing():
+            _run_forward(graphs, place, owner, inputs)
+    slot.d_output.copy_(grad)
+    graphs.overwrite_from(place)
+    with drawing():
+        slot.graphs[1].replay()
+    d_variables: list[Any] = [None] * len(slot.variables)
+    for flat, places in slot.d_variables:
+        parts = flat.clone().split_with_sizes([slot.variables[each].numel() for each in places])
+        for each, part in zip(places, parts, strict=True):
+            d_variables[each] = part.view_as(slot.variables[each])
+    return None, None, None, *(each if each is None else each.clone() for each in slot.d_inputs), *d_variables
+
+
+def _by_python(slot: Slot, *tensors: Tensor) -> Tensor:
+    count, outputs = len(slot.inputs), list[Tensor]()
+    emptied(slot.call(tensors[:count], tensors[count:]), outputs)
+    return outputs[0]
+
+
+_apply = autograd_function("layer_graph", _forward, _backward)

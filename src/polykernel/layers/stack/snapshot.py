@@ -1,0 +1,145 @@
+"""All that a layer's Python can read. While none of it changes, the layer queues the same work."""
+
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from itertools import chain, compress
+from operator import attrgetter, is_not
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.modules import UNREAD_IN_A_CALL
+from ..._compat.subclasses import without_subclass_hooks
+from ...runtime import backends
+from ..record import ATTRIBUTE
+
+_VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, Enum)
+_COLLECTIONS = (list, tuple, set, frozenset)
+_OPAQUE = (type, ModuleType, nn.Module)
+_REQUIRES_GRAD, _CODE = attrgetter("requires_grad"), attrgetter("__code__")
+_MISSING = object()
+
+
+def process_settings(device: torch.device) -> tuple[object, ...]:
+    cuda, matmul = torch.backends.cuda, torch.backends.cuda.matmul
+    return (
+        *(cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
+        *(cuda.math_sdp_enabled(), matmul.fp32_precision, torch.backends.cudnn.enabled),
+        *(matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction),
+        *(torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), backends.forced),
+        torch.get_device_module(device).current_stream(device),
+    )
+
+
+class State:
+    """The attributes of a layer and of all that they lead to. It holds no tensor."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._views: list[Iterable[Any]] = []
+        self._homes: list[tuple[dict[str, Any], str]] = []
+        self._seen: set[int] = set()
+        self._kept: list[object] = []  # So that no other object gets one of the ids.
+        with without_subclass_hooks():
+            self._description = [self._describe_attributes(module) for module in layer.modules()]
+            values = [*chain.from_iterable(self._views)]
+            self._is_tensor = [isinstance(value, Tensor) for value in values]
+            self._ids, self._tensors = [*map(id, values)], self._facts(values)
+            self._addresses = [table[name].data_ptr() for table, name in self._homes]
+
+    def _watch(self, table: dict[str, Any]) -> None:
+        self._views.append(table.values())
+        self._homes += [(table, name) for name, value in table.items() if isinstance(value, Tensor)]
+
+    def holds(self, layer: nn.Module) -> bool:
+        values = [*chain.from_iterable(self._views)]
+        if [*map(id, values)] == self._ids:
+            with without_subclass_hooks():
+                return self._facts(values) == self._tensors
+        # A setting may have been put back, as an equal object.
+        if (now := State(layer))._description != self._description:
+            return False
+        vars(self).update(vars(now))
+        return True
+
+    def has_its_memory(self) -> bool:
+        """Whether its tensors are where they were, whatever has become of its settings."""
+        with without_subclass_hooks():
+            now = [table.get(name) for table, name in self._homes]
+            return all(isinstance(x, Tensor) for x in now) and [*map(Tensor.data_ptr, now)] == self._addresses
+
+    def _facts(self, values: list[Any]) -> tuple[list[int], list[bool]]:
+        tensors = [*compress(values, self._is_tensor)]
+        return [*map(Tensor.data_ptr, tensors)], [*map(_REQUIRES_GRAD, tensors)]
+
+    def _describe_attributes(self, owner: object) -> object:
+        if id(owner) in self._seen:
+            return id(owner)
+        self._seen.add(id(owner))
+        self._watch(attributes := vars(owner))
+        self._kept += (attributes[name] for name in (*UNREAD_IN_A_CALL, ATTRIBUTE) if name in attributes)
+        read = (pair for pair in attributes.items() if pair[0] not in UNREAD_IN_A_CALL)
+        return type(owner), {name: id(x) if name == ATTRIBUTE else self._describe(x) for name, x in read}
+
+    def _describe(self, value: Any) -> object:
+        if isinstance(value, Tensor):
+            facts = id(value), value.data_ptr(), value.shape, value.stride(), value.dtype, value.requires_grad
+            return facts, self._describe(vars(value).get("quant_state"))
+        self._kept.append(value)
+        if isinstance(value, _VALUES):
+            return type(value), value
+        if isinstance(value, dict):
+            self._watch(value)
+            return [(name, self._describe(each)) for name, each in value.items()]
+        if isinstance(value, _COLLECTIONS):
+            self._views.append(value)
+            return [*map(self._describe, value)]
+        if isinstance(value, _OPAQUE) or callable(value) or not hasattr(value, "__dict__"):
+            return id(value)
+        return self._describe_attributes(value)
+
+
+class Names:
+    """What the functions that ran find under their global names, and what the layers' classes have."""
+
+    def __init__(self, functions: Mapping[CodeType, dict[str, Any]], modules: Iterable[nn.Module]) -> None:
+        self._modules = [*modules]
+        self._types = [*map(type, self._modules)]
+        self._places: dict[tuple[int, str], Mapping[str, Any]] = {}
+        tables: list[Mapping[str, Any]] = [
+            vars(cls) for cls in {b for c in {*self._types} for b in c.__mro__}
+        ]
+        for code, names in functions.items():
+            for found in self._follow(names, code.co_names):
+                # A registry, such as that of the attention functions, is in its instance or its class.
+                owners = (
+                    (found, type(found)) if isinstance(found, Mapping) and type(found) is not dict else ()
+                )
+                inside = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+                tables += [each for each in (found, *inside) if type(each) is dict]
+        self._tables = [table.values() for table in {id(table): table for table in tables}.values()]
+        self._values = self._read()
+        self._functions = [each for each in self._values if type(each) is FunctionType]
+        self._codes = [*map(_CODE, self._functions)]
+
+    def hold(self) -> bool:
+        now = self._read()
+        is_same = len(now) == len(self._values) and not any(map(is_not, now, self._values))
+        is_same = is_same and not any(map(is_not, map(_CODE, self._functions), self._codes))
+        return is_same and [*map(type, self._modules)] == self._types
+
+    def _read(self) -> list[Any]:
+        named = [table.get(name, _MISSING) for (_, name), table in self._places.items()]
+        return [*named, *chain.from_iterable(self._tables)]
+
+    def _follow(self, table: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
+        """Also through Python modules, as in `nn.functional.linear`."""
+        found, tables = [], [table]
+        for each in tables:
+            for name in (name for name in names if name in each):
+                self._places[id(each), name] = each
+                found.append(value := each[name])
+                if type(value) is ModuleType and not any(vars(value) is other for other in tables):
+                    tables.append(vars(value))
+        return found

@@ -1,0 +1,306 @@
+"""Layers as CUDA graphs. On the CPU, a list of torch's operators stands in for a graph."""
+
+import copy
+import gc
+import weakref
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+from layers.adapters import adapted, checkpointed, tokens
+from layers.batches import assert_close, assert_same_step, counts, entry, padded, stepped
+from layers.models import causal_lm
+from torch import nn
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import polykernel
+from polykernel.layers.stack import cuda, replays
+
+transformers = pytest.importorskip("transformers")
+llama = transformers.models.llama.modeling_llama
+
+
+class Tape(TorchDispatchMode):
+    """As a graph does, it repeats the operators on the same memory, and runs no Python of the model's."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if not func.is_view and "empty" not in func.__name__:
+            self.steps.append(
+                (func, *_pytree.tree_map_only(torch.Tensor, alias, (args, kwargs or {}, result)))
+            )
+        return result
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for func, args, kwargs, result in self.steps:
+                for old, new in zip(*map(_pytree.tree_leaves, (result, func(*args, **kwargs))), strict=True):
+                    if old is not None:
+                        old.copy_(new)
+
+
+def alias(x):
+    return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+@contextmanager
+def taping(_, graphs):
+    with Tape() as tape:
+        yield
+    graphs.append(tape)
+
+
+@pytest.fixture
+def place(native_device, monkeypatch):
+    """A device that always seems to wait for the host."""
+    from polykernel.layers.stack import capture
+
+    monkeypatch.setattr(cuda, "mark", lambda _: SimpleNamespace(query=lambda: True))
+    if native_device.type == "cpu":
+        monkeypatch.setattr(cuda, "has_graphs", lambda _: True)
+        monkeypatch.setattr(cuda, "_generator", lambda _: torch.default_generator)
+        monkeypatch.setattr(capture, "Recorder", type("Recorder", (), {"recording": taping}))
+        monkeypatch.setattr(capture, "side_stream", nullcontext)
+        monkeypatch.setattr(capture, "free_bytes", lambda _: 2**40)
+        monkeypatch.setattr(capture, "used_bytes", lambda _: 0)
+    elif not cuda.has_graphs(native_device):
+        pytest.skip("needs CUDA graphs")
+    return native_device
+
+
+def captured(device, *, lora=False, checkpoints=False, model_type="llama", **options):
+    """A model whose next call is replayed, and its untouched twin."""
+    eager = causal_lm(model_type, layers=3).to(device).train()
+    eager = adapted(eager, **options) if lora else eager
+    models = polykernel.kernelize(copy.deepcopy(eager)), eager
+    for model in models if checkpoints else ():
+        checkpointed(model)
+    for _ in range(replays.REPEATS):
+        stepped(models[0], tokens(device))
+    return models
+
+
+def other_tokens(device, seed):
+    ids = torch.randint(3, 64, (2, 9), generator=torch.Generator().manual_seed(seed)).to(device)
+    return {"input_ids": ids, "labels": ids, "use_cache": False}
+
+
+def gradients(model):
+    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def layer(model):
+    return next(each for each in model.modules() if isinstance(each, nn.ModuleList))[1]
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize(("model_type", "lora"), [("llama", True), ("qwen3", False), ("gemma2", False)])
+def test_training_agrees(place, model_type, lora, checkpoints):
+    models = captured(place, lora=lora, checkpoints=checkpoints, model_type=model_type)
+    before = counts(models[0], "rms_norm")[0]
+    for seed in range(3):
+        assert_same_step(models, other_tokens(place, seed))
+        for model in models:
+            torch.optim.SGD(model.parameters(), 0.1).step()
+    assert counts(models[0], "cuda_graph") == (3, 0), entry(models[0], "cuda_graph")
+    assert counts(models[0], "rms_norm")[0] >= before + 3
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_replay_gives_the_same_numbers_with_dropout_and_autocast(place, checkpoints, monkeypatch):
+    model, _ = captured(place, lora=True, checkpoints=checkpoints, lora_dropout=0.3)
+
+    def step():
+        with torch.autocast(place.type, torch.bfloat16):
+            torch.manual_seed(5)
+            loss = model(**tokens(place)).loss + model(**tokens(place)).loss * 2
+        model.zero_grad()
+        loss.backward()
+        return loss, gradients(model), torch.rand(3, device=place)
+
+    expected = step()
+    for _ in range(2 * replays.REPEATS + 1):
+        found = step()
+    assert counts(model, "cuda_graph")[0] >= 2
+    tolerance = 0.02 if place.type == "cpu" else 1e-6  # The tape has the reference's rounding.
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_several_forwards_and_backwards_in_any_order(place, checkpoints):
+    results = []
+    for model in (models := captured(place, checkpoints=checkpoints)):
+        model.zero_grad()
+        first, second, third = (model(**other_tokens(place, seed)).loss for seed in range(3))
+        first.backward(retain_graph=True)
+        (second + 2 * first).backward()
+        model(**other_tokens(place, 7))
+        third.backward()
+        results.append(gradients(model))
+    assert_close(*results)
+    assert counts(models[0], "cuda_graph") == (4, 0)
+
+
+def test_outputs_and_gradients_outlast_later_steps(place):
+    model, eager = captured(place)
+    found = model.model(input_ids=(ids := tokens(place)["input_ids"]), use_cache=False).last_hidden_state
+    kept = stepped(model, tokens(place))
+    stepped(model, other_tokens(place, 1))
+    assert_close((found, kept), (eager.model(input_ids=ids).last_hidden_state, stepped(eager, tokens(place))))
+
+
+def test_second_derivatives(place):
+    eager = causal_lm("llama", attn_implementation="eager").to(place).train()
+    ours, results = polykernel.kernelize(copy.deepcopy(eager)), []
+    for model in (ours, eager):
+        for _ in range(replays.REPEATS + 1):
+            loss = model(**tokens(place)).loss
+        first = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+        results.append(torch.autograd.grad(sum(each.square().sum() for each in first), [*model.parameters()]))
+    assert_close(*results)
+    assert counts(ours, "cuda_graph") == (1, 0)
+
+
+def test_other_lengths_and_padding_run_as_ever(place):
+    models = captured(place)
+    for inputs in (tokens(place, length=7), {**padded("right", place), "use_cache": False}, tokens(place)):
+        assert_same_step(models, inputs)
+    assert counts(models[0], "cuda_graph") == (1, 2)
+
+
+def test_changing_lengths_capture_nothing(place):
+    model = polykernel.kernelize(causal_lm("llama").to(place).train())
+    for length in (5, 6, 6, 7, 5, 5, 6, 7):
+        stepped(model, tokens(place, length=length))
+    assert "cuda_graph" not in str(polykernel.report(model))
+
+
+def doubled(function):
+    return lambda *args, **kwargs: _pytree.tree_map_only(
+        torch.Tensor, lambda x: 2 * x, function(*args, **kwargs)
+    )
+
+
+CHANGES = {
+    "a setting": lambda model, _: setattr(layer(model).self_attn, "scaling", 3.0),
+    "a scale": lambda model, _: layer(model).mlp.up_proj.scale_layer(5.0),
+    "a hook": lambda model, _: layer(model).mlp.register_forward_hook(lambda _, __, output: output * 2),
+    "a forward": lambda model, _: setattr(layer(model).mlp, "forward", doubled(layer(model).mlp.forward)),
+    "a module": lambda model, _: setattr(layer(model).mlp, "act_fn", nn.Tanh()),
+    "a class": lambda model, _: setattr(layer(model).mlp.act_fn, "__class__", nn.Tanh),
+    "new memory": lambda model, _: setattr(
+        (weight := layer(model).mlp.up_proj.base_layer.weight), "data", weight.data * 3
+    ),
+    "a parameter": lambda model, _: setattr(
+        (norm := layer(model).input_layernorm), "weight", nn.Parameter(norm.weight * 3)
+    ),
+    "a frozen weight": lambda model, _: layer(model).mlp.up_proj.lora_A.default.weight.requires_grad_(False),
+    "a thawed weight": lambda model, _: layer(model).input_layernorm.weight.requires_grad_(),
+    "merging": lambda model, _: model.merge_adapter(["default"]) or model.enable_input_require_grads(),
+}
+PATCHES = {
+    "a function": (llama, "apply_rotary_pos_emb"),
+    "a class's forward": (llama.LlamaMLP, "forward"),
+    "torch's attention": (torch.nn.functional, "scaled_dot_product_attention"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_followed(place, change, monkeypatch):
+    models = captured(place, lora=True)
+    assert_same_step(models, tokens(place))
+    for model in models:
+        CHANGES[change](model, monkeypatch)
+    assert_same_step(models, tokens(place))
+    assert counts(models[0], "cuda_graph") == (1, 1)
+
+
+@pytest.mark.parametrize("patch", [*PATCHES, "the registry"])
+def test_a_patch_is_followed(place, patch, monkeypatch):
+    models = captured(place)
+    if patch in PATCHES:
+        monkeypatch.setattr(*PATCHES[patch], doubled(getattr(*PATCHES[patch])))
+    else:
+        table = type(llama.ALL_ATTENTION_FUNCTIONS)._global_mapping
+        monkeypatch.setitem(table, "sdpa", doubled(table["sdpa"]))
+    assert_same_step(models, tokens(place))
+    assert counts(models[0], "cuda_graph") == (0, 1)
+
+
+def test_a_reference_pass_with_the_adapters_off_keeps_the_graphs(place):
+    models = captured(place, lora=True, checkpoints=True)
+    with torch.no_grad(), models[0].disable_adapter():
+        models[0](**tokens(place))
+    assert_same_step(models, tokens(place))
+    assert counts(models[0], "cuda_graph") == (1, 0)
+
+
+def test_a_lasting_change_is_captured_again(place):
+    models = captured(place)
+    for model in models:
+        layer(model).self_attn.scaling = 3.0
+    for _ in range(4 * replays.REPEATS + 3):
+        stepped(models[0], tokens(place))
+    assert_same_step(models, tokens(place))
+    assert counts(models[0], "cuda_graph")[0] >= 1
+
+
+def test_a_users_function_is_never_captured(place, monkeypatch):
+    factors, rotate = iter(range(1, 1000)), llama.apply_rotary_pos_emb
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, *rest: rotate(q * next(factors), *rest))
+    model, _ = captured(place)
+    stepped(model, tokens(place))
+    assert next(factors) == 3 * (replays.REPEATS + 1) + 1
+    assert "it runs code of" in entry(model, "cuda_graph").reason
+
+
+def test_a_layer_that_waits_for_the_device_is_refused(place):
+    eager = causal_lm("jetmoe", kv_channels=8, num_local_experts=4).to(place).train()
+    models = polykernel.kernelize(copy.deepcopy(eager)), eager
+    for _ in range(replays.REPEATS + 1):
+        assert_same_step(models, tokens(place))
+    assert "tolist waits" in entry(models[0], "cuda_graph").reason
+
+
+def test_weights_that_move_before_backward(place):
+    results = []
+    for model in captured(place, checkpoints=True):
+        model.zero_grad()
+        loss, weight = model(**tokens(place)).loss, layer(model).mlp.up_proj.weight
+        old, weight.data = weight.data, weight.data.clone()
+        old.fill_(torch.nan)
+        loss.backward()
+        results.append(gradients(model))
+    assert_close(*results)
+
+
+def test_a_weight_that_changes_before_backward_raises(place):
+    model, _ = captured(place)
+    loss = model(**tokens(place)).loss
+    with torch.no_grad():
+        layer(model).mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_graphs_go_with_the_model_and_are_not_copied(place):
+    models = captured(place)
+    assert_same_step((copy.deepcopy(models[0]), models[1]), tokens(place))
+    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs)
+    gc.disable()
+    try:
+        del models
+        assert graphs() is None
+    finally:
+        gc.enable()
+
+
+def test_they_can_be_turned_off(place, monkeypatch):
+    monkeypatch.setenv("POLYKERNEL_CUDA_GRAPHS", "0")
+    assert "cuda_graph" not in str(polykernel.report(captured(place)[0]))
