@@ -15,6 +15,8 @@ if GPU is not None and GPU.type == "mps":
 if GPU is None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
 
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # Importing bitsandbytes may ask the Hub for a kernel.
+
 import polykernel  # noqa: E402
 from polykernel.runtime import why_unavailable  # noqa: E402
 

@@ -1,6 +1,7 @@
-"""The whole sweep, in fp32 and bf16: PYTHONPATH=tests python -m architectures [--write] [type ...]"""
+"""The whole sweep: PYTHONPATH=tests python -m architectures [--write | --adapters] [type ...]"""
 
 import argparse
+from collections import Counter
 
 import torch
 import transformers
@@ -9,10 +10,28 @@ from architectures.cases import CASES
 from architectures.sweep import EVERY_BATCH, examine
 
 
+def with_adapters(names, device):
+    from architectures.adapters import examine_adapters
+
+    results = {}
+    for name in names:
+        result = results[name] = examine_adapters(CASES[name], device)
+        worst = max(((error, setup) for setup, error in result.errors.items()), default="it does not run")
+        print(f"{name}: {result.fused} layers fused; {worst}", *result.reasons, sep="; ", flush=True)
+    for setup, count in Counter(setup for result in results.values() for setup in result.errors).items():
+        print(f"Models judged with {setup}: {count}")
+    print(f"Models with fused layers: {sum(bool(each.fused) for each in results.values())}")
+    return (
+        "\n".join(f"{name}: {each.disagreements()}" for name, each in results.items() if each.disagreements())
+        or None
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m architectures", description=__doc__)
     parser.add_argument("types", nargs="*", help="examine only these, and list what is left alone in them")
     parser.add_argument("--write", action="store_true", help="regenerate docs/models.md")
+    parser.add_argument("--adapters", action="store_true", help="examine LoRA with its options instead")
     parser.add_argument("--device", type=torch.device, default="cpu")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.types if name not in CASES]:
@@ -20,7 +39,10 @@ def main():
     if arguments.types and arguments.write:
         parser.error("--write needs every type")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     print("Errors are shares of the tolerance, so that anything above 1 is a disagreement.")
+    if arguments.adapters:
+        return with_adapters(arguments.types or CASES, arguments.device)
     results = {}
     for name in arguments.types or CASES:
         result = results[name] = examine(CASES[name], arguments.device, bf16=True, batches=EVERY_BATCH)

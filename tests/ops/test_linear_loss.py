@@ -9,7 +9,7 @@ from torch.nn import functional
 from polykernel import ops
 from polykernel.measure.memory import peak_bytes
 from polykernel.ops.loss import chunks, layout, loop, reference
-from polykernel.ops.loss.kept import kept_tokens
+from polykernel.ops.loss.loop import kept_tokens
 from support import accuracy
 
 FUNCTIONS = ["linear_cross_entropy", "linear_log_probs"]

@@ -32,6 +32,14 @@ def runs_directly(args: Sequence[Any]) -> bool:
     return True
 
 
+def may_wait(x: Tensor) -> bool:
+    """Whether the host may wait for the device, which it may not in a graph."""
+    if not runs_directly([x]) or x.is_meta:
+        return False
+    capturing = getattr(torch.get_device_module(x.device), "is_current_stream_capturing", None)
+    return capturing is None or not capturing()
+
+
 def needs_pytorch_operators(args: Sequence[Any]) -> bool:
     """torch.func, forward-mode AD, torch.jit.trace and subclasses such as DTensor have no rules for ours."""
     traced = torch.jit.is_tracing()  # type: ignore[attr-defined]

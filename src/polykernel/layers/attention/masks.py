@@ -17,7 +17,7 @@ from ..._compat.attention import attention_implementation
 from ..._compat.modes import has_function_modes
 from ..._compat.modules import is_compiled
 from ..._compat.versions import version_of
-from ...ops.loss.kept import may_wait
+from ...ops._context import may_wait
 from ...runtime import backends
 from ..calls import replayed
 from ..decorators import copy_function, redecorated, wrapper_chain

@@ -55,9 +55,9 @@ def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., 
 
 
 def _own_call(layer: nn.Module, x: Any) -> Call | str:
-    if type(call := why_not_inlined(x) or call_of((layer,), x, is_inside=True)) is str:
+    if isinstance(call := why_not_inlined(x) or call_of((layer,), x, is_inside=True), str):
         return call
-    return why_no_gain(call.group, x) or call  # type: ignore[union-attr]
+    return why_no_gain(call.group, x) or call
 
 
 class _OurDropout(TorchFunctionMode):

@@ -59,9 +59,9 @@ def call_of(layers: Sequence[Any], x: Tensor, *, is_inside: bool = False) -> Cal
             return WATCHED
         if not is_inside and is_adapted(layer) and not runs_our_forward(layer):
             return _NOT_OURS
-        if type(found := _linear_of(layer, x)) is str:
-            return found
-        weight, bias, adapters = linear = found  # type: ignore[misc]
+        if isinstance(linear := _linear_of(layer, x), str):
+            return linear
+        weight, bias, adapters = linear
         dtype = cast or weight.dtype
         if isinstance(weight, Tensor):
             dtypes.add((dtype, dtype))
@@ -93,12 +93,12 @@ def why_no_gain(group: Group, x: Tensor) -> str | None:
 def _linear_of(layer: Any, x: Tensor) -> Linear | str:
     adapters: Any = ()
     if type(layer) is not nn.Linear and is_lora(layer):
-        if type(parts := parts_in_forward(layer)) is str:
+        if isinstance(parts := parts_in_forward(layer), str):
             return parts
-        layer, adapters = parts  # type: ignore[misc]
+        layer, adapters = parts
         if is_watched(layer):
             return WATCHED
-    parameters = own_parameters(layer)  # A parametrized one is not among these.
+    parameters: Any = own_parameters(layer)  # A parametrized one is not among these.
     weight, bias = parameters.get("weight"), parameters.get("bias", False)
     if not (bias is None or type(bias) in PLAIN_TENSORS):
         return _BASE

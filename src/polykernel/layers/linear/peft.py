@@ -25,7 +25,7 @@ _CONFIRMED: dict[object, bool] = {}
 def is_lora(layer: object) -> bool:
     """Whether its class has PEFT's own forward, which a patch would wrap or replace."""
     names = getattr(forward := getattr(type(layer), "forward", None), "__globals__", {})
-    if (name := _CLASSES.get(home := names.get("__name__"))) is None:
+    if (name := _CLASSES.get(home := names.get("__name__", ""))) is None:
         return False
     return getattr(getattr(sys.modules.get(home), name, None), "forward", None) is forward
 
@@ -70,7 +70,9 @@ def _parts(layer: Any) -> tuple[nn.Module, tuple[Adapter, ...]] | str:
         up, dropout = children(inside["lora_B"])[name], children(inside["lora_dropout"])[name]
         if not are_linears((down, up)) or has_hooks(dropout) or "forward" in dropout.__dict__:
             return WATCHED
-        first, second, settings = own_parameters(down), own_parameters(up), dropout.__dict__
+        first: Any = own_parameters(down)
+        second: Any = own_parameters(up)
+        settings = dropout.__dict__
         share = settings.get("p", 0.0) if settings["training"] else 0.0
         adapter: Any = Adapter(
             first.get("weight"), second.get("weight"), second.get("bias", False), own["scaling"][name], share
@@ -111,8 +113,9 @@ def _computes_lora(layer: Any) -> bool:
         small.lora_A = downs = nn.ModuleDict({name: new_linear(8, 2) for name in scales})
         small.lora_B = ups = nn.ModuleDict({name: new_linear(2, 6) for name in scales})
         small.lora_dropout = nn.ModuleDict({name: nn.Tanh() for name in scales})  # It shows where dropout is.
-        products = (x.tanh() @ downs[name].weight.T @ ups[name].weight.T * scales[name] for name in scales)
-        expected = sum(products, x @ small.base_layer.weight.T)
+        expected = sum(
+            (ups[name](downs[name](x.tanh())) * scales[name] for name in scales), small.base_layer(x)
+        )
         try:
             return bool(torch.allclose(type(layer).forward(small, x), expected))
         except (AttributeError, KeyError, RuntimeError, TypeError):

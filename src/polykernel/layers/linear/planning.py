@@ -81,7 +81,7 @@ def _adopt(model: nn.Module, request: Request) -> None:
     for layer in parents:
         if record_of(layer) is None and is_lora(layer) and _is_wanted(layer, parents):
             _plan(layer, plan := Record([], [], request=request), None, parents)
-            plan.function = plan.recipe and forward_function(type(layer).forward, plan.recipe)
+            plan.function = forward_function(type(layer).forward, plan.recipe) if plan.recipe else None
             install(layer, plan)
 
 

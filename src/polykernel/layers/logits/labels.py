@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..._compat.versions import version_of
-from ...ops.loss.kept import IGNORED, AsyncCount, at_most, may_wait
+from ...ops._context import may_wait
+from ...ops.loss.loop import IGNORED, AsyncCount, at_most
 
 # These only shift and flatten their labels.
 _LOSSES, _HOME = ("ForCausalLMLoss", "ForMaskedLMLoss"), "transformers.loss.loss_utils"

@@ -10,7 +10,7 @@ from ..._compat.many_modules import parameter_tables
 from ..._compat.modules import ACCELERATE_HOOK
 from ..._compat.parallel import FSDP_MANAGED
 from ...ops._context import autocast_dtype
-from ...ops.loss.kept import IGNORED
+from ...ops.loss.loop import IGNORED
 from ..attention.layout import blind_queries_give_zeros
 from ..attention.masks import Batch, can_skip_masks
 from ..attention.packing import Packing
@@ -104,7 +104,8 @@ def decide(model: Any, record: Record, given: Mapping[str, Any]) -> tuple[Batch 
         kept[0, 0] = True
     if kept.all() and not form.zeroes:
         return Batch(mask, real), _ALL_NEEDED
-    packing, drop = Packing(kept, device), Drop(found.layers, proof.has_dropout)
+    is_private = not (form.zeroes or proof.has_users_code)  # With `zeroes`, layers may have hooks.
+    packing, drop = Packing(kept, device), Drop(found.layers, proof.has_dropout, is_private)
     return Batch(mask, real, packing, drop), Plan(found.modules, proof, packing, drop)
 
 

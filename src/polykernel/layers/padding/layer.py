@@ -15,7 +15,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._compat.autograd import saved_tensors_hooks
-from ..attention.masks import Mask, Meaning, meaning_of
+from ..._compat.versions import version_of
+from ..attention.masks import CURRENT, Mask, Meaning, meaning_of
 from ..attention.packing import Packing
 from ..attention.recognition import is_dynamic_cache
 from ..calls import replayed
@@ -52,11 +53,14 @@ class Drop:
 
     forms: Layers
     has_dropout: bool
+    is_private: bool = False  # Whether nobody could ask for a gradient between two layers.
     has_run: bool = False
     is_refused: bool = False  # The first layer's arguments were not as in the proof.
     drew_dropout: bool = False
     # By id, the tensors that every layer gets, such as the rotary tables, and their packed copies.
     packed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # The latest layer's padded output, its version, and the packed one, which the next layer may take.
+    latest: tuple[Tensor, object, Tensor] | None = None
 
 
 def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[int | str, Tensor]]:
@@ -106,7 +110,9 @@ def _run_packed(
     assert meaning.batch is not None and meaning.batch.packing is not None
     packing, drop = meaning.batch.packing, meaning.batch.drop
     (hidden, *_), forms = drop.forms[layer], iter(drop.forms[layer])
-    drop.has_run = True
+    # A checkpoint's recomputation has only the padded input.
+    chains = drop.is_private and CURRENT.batch is meaning.batch and saved_tensors_hooks(True) is None
+    latest, drop.latest, drop.has_run = drop.latest if chains else None, None, True
 
     def pack(value: Any) -> Any:
         return tuple(map(pack_one, value)) if type(value) is tuple else pack_one(value)
@@ -116,6 +122,8 @@ def _run_packed(
             return _packing_cache(value, packing) if is_dynamic_cache(value) else value
         if (form := next(forms)).is_mask or form.axis is None:
             return meaning.packed if form.is_mask else value
+        if form is hidden and latest and value is latest[0] and version_of(value) == latest[1]:
+            return latest[2]
         if form is hidden or value.requires_grad:
             return packing.pack(value, form.axis)
         if id(value) not in drop.packed:
@@ -125,7 +133,12 @@ def _run_packed(
     def unpack(value: Any) -> Any:
         is_hidden = isinstance(value, Tensor) and value.dim() == len(hidden.shape)
         is_packed = is_hidden and value.shape[hidden.axis - 1 : hidden.axis + 1] == (1, packing.count)
-        return packing.unpack(value, hidden.axis) if is_packed else value
+        if not is_packed:
+            return value
+        padded = packing.unpack(value, hidden.axis)
+        if chains and drop.latest is None and value.is_contiguous() and not padded.is_inference():
+            drop.latest = padded, version_of(padded), value
+        return padded
 
     args = [*map(pack, args)]
     kwargs = {name: value if name.startswith(PASSED_ON) else pack(value) for name, value in kwargs.items()}

@@ -111,6 +111,7 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
         return zero_masked(model.config, output, mask) if zeroes(record) else output
     count_call(model, KIND)
     plan.drop.packed.clear()
+    plan.drop.latest = None
     if rerun is None:
         return zero_masked(model.config, output, mask, plan.proof.outputs)
     defer_cache(output, model, rerun, on_read := partial(note_read, record, model.training))

@@ -45,6 +45,7 @@ class Proof:
     is_causal: bool
     is_sdpa: bool
     has_dropout: bool  # In its layers, and other than the adapters'.
+    has_users_code: bool
 
 
 def prove(model: nn.Module, call: CallForm) -> Proof | str:
@@ -96,6 +97,7 @@ class _Trial:
             settings=self._settings,
             outputs=frozenset(self._outputs_with_positions(actual, expected)),
             pools=any(isinstance(x, Tensor) and x.dim() in (1, 2) for x in actual.values()),
+            has_users_code=any(map(has_users_code, modules)),
             is_causal=all(each.sees.causal for each in self._layouts),
             is_sdpa=all(each.dtype == torch.bool for each in self._layouts),
             has_dropout=drop.drew_dropout,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.loss.kept import IGNORED
+from ...ops.loss.loop import IGNORED
 from .arguments import CallForm
 
 _MASK = ("11111111111", "11111110000", "00001111111", "11011001111", "11110000000")

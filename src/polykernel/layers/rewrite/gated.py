@@ -146,7 +146,7 @@ class GatedMul(Fusion):
         def grouped(projections: list[Any], callee: Any, x: Tensor, tile: int) -> Any:
             found = (gating := gating_of(callee, x)) and mlp_of(projections, x, gating, tile)
             # Single layers would draw their dropout in the order of their calls.
-            return found if found and (gate_is_first or not found[0].first.has_dropout) else None
+            return found if found and (gate_is_first or not found[0].groups[0].has_dropout) else None
 
         def whole(module: Any, callee: Any, x: Any) -> tuple[Tensor] | None:
             if is_compiling() or type(x) is not Tensor or None in (inside := submodules(module, layers)):

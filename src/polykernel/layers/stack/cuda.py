@@ -26,7 +26,7 @@ class Recorder:
 
     @contextmanager
     def recording(self, graphs: list[Any]) -> Iterator[None]:
-        """`torch.cuda.graph` would empty the allocator's cache for each graph, and forbid other threads' calls."""
+        """`torch.cuda.graph` would wait for the device and empty the allocator's cache each time."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:

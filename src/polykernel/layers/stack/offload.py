@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._compat.autograd import may_hook_saved_tensors, saved_tensors_hooks
 from ..._compat.modes import intercepted
 from ..._compat.versions import have_changed, version_of
-from ...ops.loss.kept import may_wait
+from ...ops._context import may_wait
 from ..calls import count_call, count_fallback
 from ..linear.tiles import device_bytes
 from ..overwritten import CHANGED

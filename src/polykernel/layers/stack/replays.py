@@ -16,7 +16,7 @@ from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modes import has_function_modes, intercepted
 from ..._compat.modules import hooks_of, is_compiled, is_watched
 from ..._compat.parallel import FSDP_MANAGED
-from ...ops.loss.kept import may_wait
+from ...ops._context import may_wait
 from ...recognize.formulas import Refusal
 from ..calls import replayed_lazily
 from ..padding.copies import has_users_code
@@ -35,6 +35,8 @@ _CHANGED = "the call or a setting differed from the capture's"
 # Alike calls before the first capture. Each further one needs four times as many, so that few are wasted.
 REPEATS, _BACK_OFF = 3, 4
 _LAG = 2  # A device that is no more layers behind than this is waiting.
+# Tokens times the width squared. From here on an H100 takes as long over a layer as its Python does.
+_MOST_WORK = 2**35
 
 
 class Replays:
@@ -64,6 +66,7 @@ class _Call:
     def begin(self, form: Form, x: Tensor) -> None:
         kept = self.kept
         self.is_served = cuda.has_graphs(x.device) and may_wait(x) and not is_watched(nn.Module)
+        self.is_served = self.is_served and x.dim() > 1 and x.numel() * x.shape[-1] < _MOST_WORK
         if not self.is_served:
             return
         kept.repeats, kept.latest = kept.repeats + 1 if form == kept.latest else 1, form
@@ -100,7 +103,8 @@ class _Call:
         """The layer's own call, which shows whether its Python has any effect but on the device."""
         assert self.slots is not None
         try:
-            (form, tensors), _ = _form_of(args, kwargs), _check(layer, self.slots)
+            _check(layer, self.slots)
+            form, tensors = _form_of(args, kwargs)
         except Refusal as refusal:
             self.slots, self.refusal = None, str(refusal)
             return function(layer, *args, **kwargs)

@@ -66,7 +66,7 @@ class State:
     def has_its_memory(self) -> bool:
         """Whether its tensors are where they were, whatever has become of its settings."""
         with without_subclass_hooks():
-            now = [table.get(name) for table, name in self._homes]
+            now: list[Any] = [table.get(name) for table, name in self._homes]
             return all(isinstance(x, Tensor) for x in now) and [*map(Tensor.data_ptr, now)] == self._addresses
 
     def _facts(self, values: list[Any]) -> tuple[list[int], list[bool]]:

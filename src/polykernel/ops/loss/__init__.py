@@ -13,15 +13,21 @@ from ..._compat.modes import intercepted, is_exporting, may_autocast
 from ...runtime import backends
 from ...runtime.program import signature
 from .._checks import as_python, check_tensor
-from .._context import autocast_dtype, needs_pytorch_operators, needs_reference, own_operator, runs_directly
+from .._context import (
+    autocast_dtype,
+    may_wait,
+    needs_pytorch_operators,
+    needs_reference,
+    own_operator,
+    runs_directly,
+)
 from .._plans import new_cache, remember
 from .._shards import whole
 from . import checks, linear, reference, sharded, unchunked, unfused
 from .chunks import default_workspace
-from .kept import kept_tokens, may_wait
 from .layout import Formula, Head, HeadNeeds
 from .linear import Factors, Labels, Results, Settings, lacks_kernels, total_weight
-from .loop import widened
+from .loop import kept_tokens, widened
 from .reduction import LossStats, reduce_kept, with_stats
 
 MOST_CASTS = 64
@@ -245,7 +251,7 @@ def _checked(
     checks.check_loss_options(reduction, smoothing, z_loss)
     checks.check_positive(logit_scale=scale, temperature=temperature)
     checks.check_positive(softcap=softcap, workspace_bytes=workspace, optional=True)
-    workspace = int(workspace or default_workspace(head.input.is_cpu, lacks_kernels(head.input)))
+    workspace = int(workspace or default_workspace(head, lacks_kernels(head.input)))
     call = _Call(
         _Options(reduction, ignore_index, smoothing, scale, softcap, z_loss, stats, workspace),
         Formula(ignore_index, float(smoothing), scale / temperature, (softcap or 0) / temperature),

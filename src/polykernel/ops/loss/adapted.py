@@ -15,10 +15,9 @@ from .._context import needs_reference_backward, runs_directly
 from .._gradients import pull_back, spread
 from . import checks, reference
 from .chunks import default_workspace, plan_loop
-from .kept import kept_tokens
 from .layout import Formula, Head, HeadNeeds, Tokens
 from .linear import lacks_kernels, outweigh_logits, row_loss, scaled, total_weight, unwatched
-from .loop import ChunkLoop, aligned, check_targets, linear_into, widened
+from .loop import ChunkLoop, aligned, check_targets, kept_tokens, linear_into, widened
 from .term import Term
 
 WIDENED_SHARE = 3  # An fp32 copy of half-precision logits triples their room.
@@ -118,7 +117,7 @@ class _AdaptedLoop(ChunkLoop):
         self._all_needs, self.losses = needs, x.new_empty(count, dtype=torch.float32)
         self._d_rows = term.rows.new_empty(term.rows.shape if needs[3] else 0)
         self._d_columns = x.new_zeros(term.columns.shape if needs[4] else 0, dtype=torch.float32)
-        workspace = default_workspace(x.is_cpu, falls_back) // (WIDENED_SHARE if is_wider else 1)
+        workspace = default_workspace(Head(x, weight, None), falls_back) // (WIDENED_SHARE if is_wider else 1)
         head_needs, shape = HeadNeeds(*needs[:3]), call.linear_weight.shape
         gathers = call.kept is not None
         chunks = plan_loop(

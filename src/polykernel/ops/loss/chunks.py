@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from ...hardware import GemmTile
-from .layout import HeadNeeds
+from .layout import Head, HeadNeeds
 
 MIB = 2**20
 # With the few vectors beside it, an accelerator's stays within 512 MiB.
@@ -37,9 +37,13 @@ class Chunks:
     """Of the GEMM with the softmax as its epilogue, if that runs."""
 
 
-def default_workspace(is_cpu: bool, falls_back: bool) -> int:
+def default_workspace(head: Head, falls_back: bool) -> int:
     defaults = FALLBACK_WORKSPACE_BYTES if falls_back else DEFAULT_WORKSPACE_BYTES
-    return defaults["cpu" if is_cpu else "accelerator"]
+    if head.input.is_cpu:
+        return defaults["cpu"]
+    # More chunks cost little where no gradient of the weight is summed over them.
+    is_frozen = head.input.requires_grad and not head.linear_weight.requires_grad
+    return defaults["accelerator"] // (1 + (is_frozen and not falls_back))
 
 
 @lru_cache(maxsize=1024)

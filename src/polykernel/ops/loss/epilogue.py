@@ -15,9 +15,8 @@ from torch import Tensor
 from ...hardware import GemmTile, describe, plan_gemm
 from ...runtime.plan import VECTOR_BYTES
 from .chunks import Chunks
-from .kept import AsyncCount
 from .layout import Formula, Head, HeadNeeds, Tokens
-from .loop import ChunkLoop, Gradients, select
+from .loop import AsyncCount, ChunkLoop, Gradients, select
 
 
 def gemm_tile(device: torch.device) -> GemmTile | None:

@@ -18,20 +18,23 @@ from torch.nn import functional
 from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.subclasses import without_subclass_hooks
 from ...runtime import backends
-from .._context import backend_for, needs_reference_backward, runs_directly
+from .._context import backend_for, may_wait, needs_reference_backward, runs_directly
 from .._gradients import pull_back, spread
 from .._op import Derivative, Needs, operator
 from .._plans import new_cache
 from . import epilogue, fallback, reference, rows
 from .chunks import plan_loop
-from .kept import KNOWN, AsyncCount, kept_first, kept_tokens, may_wait
 from .layout import Formula, Head, HeadNeeds, Outputs, RowLoss, Tokens, Upstream
 from .loop import (
+    KNOWN,
+    AsyncCount,
     ChunkLoop,
     Gradients,
     aligned,
     check_targets,
     empty_outputs,
+    kept_first,
+    kept_tokens,
     select,
     widened,
     with_outputs,

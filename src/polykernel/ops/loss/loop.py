@@ -5,13 +5,20 @@ gradient, which two more GEMMs turn into the input's and the weight's. Tokens th
 target is the ignored index, take part in none of them.
 """
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
+from ..._compat.tensors import assert_on_device
 from ...runtime.plan import VECTOR_BYTES
-from .._context import prefer_huge_pages
+from .._context import may_wait, prefer_huge_pages
 from .chunks import Chunks
 from .layout import Head, HeadNeeds, Outputs, RowLoss, Tokens
+
+IGNORED = -100
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -140,6 +147,58 @@ def linear_into(logits: Tensor, head: Head) -> None:
         torch.mm(head.input, head.linear_weight.T, out=logits)
     else:
         torch.addmm(head.bias, head.input, head.linear_weight.T, out=logits)
+
+
+class AsyncCount:
+    """Of a mask. What is queued before `wait` keeps the device busy during it."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.on_device = mask.sum()
+        self._copy, self._copied = self.on_device.to("cpu", non_blocking=True), None
+        if not mask.is_cpu:
+            self._copied = torch.get_device_module(mask.device).current_stream(mask.device).record_event()
+
+    def wait(self) -> int:
+        if self._copied is not None and not self._copied.query():
+            self._copied.synchronize()
+        return int(self._copy)
+
+
+class _Known(threading.local):
+    bound: AsyncCount | None = None
+
+
+KNOWN = _Known()
+
+
+@contextmanager
+def at_most(bound: AsyncCount) -> Iterator[None]:
+    """For a caller who knows that no loss inside has more targets other than `IGNORED`."""
+    before, KNOWN.bound = KNOWN.bound, bound
+    try:
+        yield
+    finally:
+        KNOWN.bound = before
+
+
+def kept_first(is_kept: Tensor) -> Tensor:
+    """The indices of all tokens, with those that count first."""
+    return is_kept.view(torch.uint8).argsort(stable=True, descending=True)
+
+
+def kept_tokens(target: Tensor, ignore_index: int) -> Tensor | None:
+    """The indices of the tokens that count, and maybe of a few others. None stands for all."""
+    if not may_wait(target):
+        return None
+    if KNOWN.bound is None or ignore_index != IGNORED:
+        kept = (target != ignore_index).nonzero().squeeze(1)
+        return kept if kept.shape != target.shape else None
+    if (count := KNOWN.bound.wait()) >= len(target):
+        return None
+    order = kept_first(is_kept := target != ignore_index)
+    first_left_out = order[count : count + 1]  # An index with no dimensions would be read on the host.
+    assert_on_device(~is_kept[first_left_out], "the loss has more targets than its model had labels")
+    return order[:count]
 
 
 def check_targets(target: Tensor, classes: int, ignore_index: int) -> None:

@@ -14,10 +14,9 @@ from ..._compat.tensors import assert_on_device
 from .._context import runs_directly
 from .._shards import is_distributed
 from .chunks import FALLBACK_SHARE, ROW_ALIGNMENT_BYTES, SAFE_ROUNDINGS, Chunks
-from .kept import kept_tokens
 from .layout import Formula, Head, HeadNeeds, RowLoss, Tokens
 from .linear import lacks_kernels, row_loss
-from .loop import ChunkLoop, check_targets, widened
+from .loop import ChunkLoop, check_targets, kept_tokens, widened
 
 _IGNORED = -1  # No place in a shard, whatever the caller's ignore_index is.
 

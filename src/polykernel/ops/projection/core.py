@@ -198,7 +198,7 @@ class Group:
 
     def reference(self, x: Tensor, masks: Masks, variables: Sequence[Any]) -> list[Tensor]:
         """The definition, which autograd can differentiate."""
-        cast = [each if each is None else each.to(self.dtype) for each in variables]
+        cast: list[Any] = [each if each is None else each.to(self.dtype) for each in variables]
         outputs = [
             linear(x, layer.weight.to(self.dtype) if weight is None else weight, bias)
             for layer, weight, bias in zip(self.layers, cast[::2], cast[1::2], strict=False)

@@ -27,7 +27,8 @@ def project_group(group: Group, x: Tensor) -> Sequence[Tensor]:
         outputs, _, write = start(group, x)
         write()
         return outputs
-    return finished(_apply(x, group, later := [], *group.variables), later)  # type: ignore[no-any-return]
+    later: Later = []
+    return finished(_apply(x, group, later, *group.variables), later)  # type: ignore[no-any-return]
 
 
 def finished(result: Any, later: Later) -> Any:
