@@ -42,7 +42,8 @@ from polykernel.measure.compare.models import copy_sharing_weights, random_model
 from polykernel.measure.devices import release_memory
 from polykernel.measure.errors import is_out_of_memory, reason_of
 from polykernel.measure.system import describe_system, version_of
-from polykernel.measure.timing import COMPILE, EAGER, OURS, gc_disabled, wall_seconds
+from polykernel.measure.timing import COMPILE, EAGER, OURS, wall_seconds
+from polykernel.runtime.collector import gc_disabled
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 UNSLOTH = "unsloth"

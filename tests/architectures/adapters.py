@@ -49,6 +49,11 @@ def examine_adapters(case, device):
             actual = setup(copy.deepcopy(base), inputs, polykernel.kernelize)
             for (name, ours, model), (_, theirs, _) in zip(actual, expected, strict=True):
                 result.errors[name] = _fp32_error(ours, theirs)
+                if result.errors[name][0] > 1:  # In a chaotic model, eager's own rounding may be as large.
+                    wide = setup(copy.deepcopy(base), inputs, lambda model, **_: model.double())
+                    exact = next(step for other, step, _ in wide if other == name)
+                    share = _fp32_error(ours, exact)[0] / (2 * _fp32_error(theirs, exact)[0])
+                    result.errors[name] = share, "against twice eager's distance from float64"
                 if len(result.errors) == 1:
                     entries = [each for each in polykernel.report(model).replaced if each.kind == "linear"]
                     result.fused = sum(bool(each.calls) for each in entries)

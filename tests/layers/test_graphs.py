@@ -169,9 +169,20 @@ def test_second_derivatives(place):
 
 def test_other_lengths_and_padding_run_as_ever(place):
     models = captured(place)
-    for inputs in (tokens(place, length=7), {**padded("right", place), "use_cache": False}, tokens(place)):
+    for inputs in (
+        tokens(place, length=7),
+        {**padded(("11111", "11100"), place), "use_cache": False},
+        tokens(place),
+    ):
         assert_same_step(models, inputs)
     assert counts(models[0], "cuda_graph") == (1, 2)
+
+
+def test_a_larger_batch_gets_their_memory(place):
+    models = captured(place)
+    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs)
+    assert_same_step(models, tokens(place, length=20))
+    assert graphs() is None
 
 
 def test_changing_lengths_capture_nothing(place):

@@ -5,7 +5,8 @@ from itertools import accumulate
 import torch
 
 from .._compat.profiler import cpu_allocations
-from .timing import Call, gc_disabled
+from ..runtime.collector import gc_disabled
+from .timing import Call
 
 
 def peak_bytes(call: Call, device: torch.device) -> int | None:

@@ -9,6 +9,7 @@ from time import perf_counter
 
 import torch
 
+from ..runtime.collector import gc_disabled
 from .devices import synchronize
 from .errors import reason_of
 
@@ -120,15 +121,3 @@ def _order(names: list[str], index: int) -> list[str]:
     cycle, shift = divmod(index, max(1, len(names)))
     rotated = names[shift:] + names[:shift]
     return rotated[::-1] if cycle % 2 else rotated
-
-
-@contextmanager
-def gc_disabled() -> Iterator[None]:
-    """A collection's time, and the memory that it frees, would be charged to whatever is running."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

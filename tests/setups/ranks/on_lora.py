@@ -89,10 +89,10 @@ def test_fsdp(mesh, option, is_first):
 
 
 def test_fsdp_in_mixed_precision(mesh):
-    ours, eager = (
-        sharded(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        for model in pair(mesh, "plain", True)
-    )
-    actual, expected = trained(polykernel.kernelize(ours), mesh), trained(eager, mesh)
-    assert all((actual[name] - each).norm() < 0.05 * each.norm() for name, each in expected.items())
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    ours, eager = (sharded(model, mesh, mp_policy=policy) for model in pair(mesh, "plain", True))
+    exact = trained(sharded(pair(mesh, "plain", True)[1], mesh), mesh)
+    steps = trained(polykernel.kernelize(ours), mesh), trained(eager, mesh)
+    errors = [sum((step[name] - each).norm() / each.norm() for name, each in exact.items()) for step in steps]
+    assert errors[0] < 2 * errors[1] < 0.2 * len(exact)
     assert counts(ours, "linear")[0]

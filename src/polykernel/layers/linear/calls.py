@@ -11,9 +11,11 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modes import in_func_transform
 from ..._compat.unused_outputs import has_gradient_hooks
 from ...ops.activation.gating import Gating
+from ...ops.projection.core import Group
 from ...ops.projection.grouped import project_group
 from ...ops.projection.grouped_mlp import Mlp, run_mlp
 from ..calls import count_call, count_fallback, replayed_lazily
@@ -78,13 +80,20 @@ def _outputs(call: Call, x: Tensor, input_is_kept: bool) -> Sequence[Tensor]:
     elif input_is_kept:
         outputs = project_group(group, x)
     else:
-        outputs = saving_copies(None, partial(project_group, group), (x,))
+        outputs = _saving_a_copy([group], partial(project_group, group), x)
     return outputs if dtype is group.dtype else [output.to(dtype) for output in outputs]
+
+
+def _saving_a_copy(groups: Sequence[Group], function: Callable[[Tensor], Any], x: Tensor) -> Any:
+    for group in groups if is_grad_enabled() and not saved_tensors_hooks(False) else ():
+        group.note_versions()  # Under the hooks that make the copy, the node would not.
+    return saving_copies(None, function, (x,))
 
 
 def _count(layers: Sequence[Any]) -> None:
     for layer in layers:
-        count_call(layer, KIND) if type(layer) is not nn.Linear else None
+        if type(layer) is not nn.Linear:
+            count_call(layer, KIND)
 
 
 def project_adapted(
@@ -131,8 +140,10 @@ def run_whole_mlp(module: nn.Module, layers: Sequence[Any], x: Tensor, mlp: Mlp,
     _count(layers)
     if x.dtype is not mlp.last.dtype:
         output = run_mlp(mlp, x.to(mlp.last.dtype))
+    elif keeps_inputs(module):
+        output = run_mlp(mlp, x)
     else:
-        output = run_mlp(mlp, x) if keeps_inputs(module) else saving_copies(None, partial(run_mlp, mlp), (x,))
+        output = _saving_a_copy(mlp.groups, partial(run_mlp, mlp), x)
     return output if dtype is output.dtype else output.to(dtype)
 
 

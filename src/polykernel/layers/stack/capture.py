@@ -4,7 +4,6 @@ All graphs share one pool, and the buffers through which tensors enter and leave
 saved activations of the layers after its own, and a backward those of its own too.
 """
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._compat.modules import own_parameters
 from ...recognize.formulas import Refusal
+from ...runtime.collector import gc_disabled
 from ..record import Record, record_of
 from .calls import Form, emptied, layouts_in
 from .cuda import Recorder, drawing_from, free_bytes, random_state, side_stream, used_bytes
@@ -176,14 +176,11 @@ def _swapped(layer: nn.Module, others: Mapping[int, Tensor]) -> Iterator[None]:
 def _undisturbed(device: torch.device, records: list[Record]) -> Iterator[None]:
     """A collection might destroy another graph, which a capture forbids."""
     counters = [each for record in records for each in (record.calls, *record.fallbacks.values())]
-    counts, kinds, collects = [*map(dict, counters)], [{*each.fallbacks} for each in records], gc.isenabled()
-    gc.disable()
+    counts, kinds = [*map(dict, counters)], [{*each.fallbacks} for each in records]
     try:
-        with drawing_from(random_state(device), device):
+        with gc_disabled(), drawing_from(random_state(device), device):
             yield
     finally:
-        if collects:
-            gc.enable()
         for counter, before in zip(counters, counts, strict=True):
             counter.clear()
             counter.update(before)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._compat.modes import TorchDispatchMode, written_by
 from ...ops._plans import tensors_in
 from ...recognize.formulas import Refusal
+from ...runtime.collector import gc_disabled
 
 # Whose names a program may rebind between calls, and who else may run.
 _WATCHED = ("transformers", "peft", "bitsandbytes")
@@ -32,11 +33,12 @@ class Trace:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        sys.setprofile(self._note)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
+        with gc_disabled():
+            sys.setprofile(self._note)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
 
     def _note(self, frame: FrameType, event: str, callee: Any) -> None:
         if event == "call":

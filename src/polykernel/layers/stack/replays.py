@@ -79,6 +79,8 @@ class _Call:
     def route(self, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Graphs, int] | None:
         """The graphs that serve this layer's call, and its place among them."""
         self.seen += 1
+        if self.seen == 1 and self.kept.graphs and _is_larger(args, self.kept.graphs):
+            self.kept.graphs = None  # This call may need their memory.
         if self.seen > 1 and not self.is_served:
             return None
         if self.seen == max(len(self.layers) - _LAG, 1) and not self.graphs and self.is_served:
@@ -192,6 +194,10 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _route(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Graphs, int] | None:
     call = _CURRENT.call
     return None if call is None or layer not in call.layers else call.route(layer, args, kwargs)
+
+
+def _is_larger(args: Any, graphs: Graphs) -> bool:
+    return bool(args) and isinstance(args[0], Tensor) and args[0].numel() > graphs.slots[0].inputs[0].numel()
 
 
 def _form_of(args: Any, kwargs: Any) -> tuple[Form, list[Tensor]]:

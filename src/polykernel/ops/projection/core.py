@@ -94,7 +94,7 @@ class Group:
 
     def note_versions(self) -> None:
         """The weights are held and not saved, since a checkpoint's hooks would take longer than the GEMMs."""
-        if not self._versions:
+        if not self._versions and not self._weights[0].is_inference():
             self._weights += (each for *_, adapter in self._members() for each in adapter[:2])
             self._versions = [*map(version_of, self._weights)]
 
