@@ -74,11 +74,11 @@ class Job:
 
 # A model's jobs run in this order: the long after the short, whose peak its buffers would raise.
 JOBS = {
-    "lora": Job(LLAMA_8B, LORA, 2, 2048, 7),
+    "lora": Job(LLAMA_8B, LORA, 2, 2048, 15),
     "lora-short": Job(LLAMA_8B, LORA, 2, 256, 9),
     # Eager and torch.compile would hold all the logits.
     "long": Job(LLAMA_8B, LORA, 1, 65536, 2, (OURS, UNSLOTH)),
-    "qlora": Job(LLAMA_8B, QLORA, 2, 2048, 7),
+    "qlora": Job(LLAMA_8B, QLORA, 2, 2048, 15),
     "lora-1b": Job(LLAMA_1B, LORA, 2, 2048, 15),
     "small": Job(LLAMA_1B, FULL, 1, 2048, 21, (EAGER, COMPILE, OURS)),
     "small-qwen": Job(QWEN, FULL, 1, 2048, 21, (EAGER, COMPILE, OURS)),

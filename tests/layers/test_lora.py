@@ -26,6 +26,7 @@ OPTIONS = {
     "two of them": {"target_modules": ["q_proj", "v_proj"]},
     "the gate": {"target_modules": ["gate_proj"]},
     "down": {"target_modules": ["down_proj"]},
+    "ranks so small that their products are kept": {"r": 1, "lora_alpha": 2},
     "rsLoRA": {"use_rslora": True},
     "ranks": {"rank_pattern": {"k_proj": 3, "up_proj": 5}, "alpha_pattern": {"v_proj": 7}},
     "biases": {"bias": "all", "lora_bias": True},
@@ -91,6 +92,19 @@ def test_tiles(native_device, small_tiles, has_adapters, checkpoints):
     assert_same_step([*map(checkpointed, models)] if checkpoints else models, tokens(native_device))
     with torch.no_grad():
         assert_close(*(model(**tokens(native_device)).logits for model in models))
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_small_products_outlast_a_checkpoint(native_device, small_tiles, offload):
+    results = []
+    for model in lora_twins(
+        causal_lm("llama", hidden_size=96), native_device, offload=offload, r=1, lora_alpha=1
+    ):
+        first, second = (checkpointed(model)(**tokens(native_device, length=n)).loss for n in (9, 6))
+        first.backward(retain_graph=True)
+        (first + second).backward()
+        results.append([each.grad for each in model.parameters() if each.requires_grad])
+    assert_close(*results)
 
 
 def test_tiles_save_nothing_of_the_inner_width(native_device, small_tiles):

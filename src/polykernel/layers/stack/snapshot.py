@@ -38,23 +38,33 @@ class State:
 
     def __init__(self, layer: nn.Module) -> None:
         self._views: list[Iterable[Any]] = []
+        self._empty: list[object] = []  # Most containers are, and that is the quickest to check.
+        self._plain: list[Iterable[Any]] = []  # Those with no tensor, whose values may be held.
         self._homes: list[tuple[dict[str, Any], str]] = []
         self._seen: set[int] = set()
         self._kept: list[object] = []  # So that no other object gets one of the ids.
         with without_subclass_hooks():
             self._description = [self._describe_attributes(module) for module in layer.modules()]
+            self._values = [*chain.from_iterable(self._plain)]
             values = [*chain.from_iterable(self._views)]
             self._is_tensor = [isinstance(value, Tensor) for value in values]
             self._ids, self._tensors = [*map(id, values)], self._facts(values)
             self._addresses = [table[name].data_ptr() for table, name in self._homes]
 
     def _watch(self, table: dict[str, Any]) -> None:
-        self._views.append(table.values())
+        self._follow(table, table.values())
         self._homes += [(table, name) for name, value in table.items() if isinstance(value, Tensor)]
 
+    def _follow(self, container: object, values: Iterable[Any]) -> None:
+        if not container:
+            self._empty.append(container)
+        else:
+            (self._views if any(isinstance(x, Tensor) for x in values) else self._plain).append(values)
+
     def holds(self, layer: nn.Module) -> bool:
-        values = [*chain.from_iterable(self._views)]
-        if [*map(id, values)] == self._ids:
+        plain, values = [*chain.from_iterable(self._plain)], [*chain.from_iterable(self._views)]
+        is_same = len(plain) == len(self._values) and not any(map(is_not, plain, self._values))
+        if is_same and not any(self._empty) and [*map(id, values)] == self._ids:
             with without_subclass_hooks():
                 return self._facts(values) == self._tensors
         # A setting may have been put back, as an equal object.
@@ -93,7 +103,7 @@ class State:
             self._watch(value)
             return [(name, self._describe(each)) for name, each in value.items()]
         if isinstance(value, _COLLECTIONS):
-            self._views.append(value)
+            self._follow(value, value)
             return [*map(self._describe, value)]
         if isinstance(value, _OPAQUE) or callable(value) or not hasattr(value, "__dict__"):
             return id(value)

@@ -17,6 +17,7 @@ Masks = Sequence[Tensor | None]
 """For each `_Stack`, the elements of the input that its dropout keeps."""
 
 _WIDENS_IN_GEMM = torch.version.hip is None
+_KEPT_SHARE = 1 / 32  # Of the input's width.
 _CHANGED = "a weight that is needed for gradient computation has been modified by an inplace operation"
 
 
@@ -65,6 +66,7 @@ class Group:
         self._weights: list[Tensor] = []
         self._stacks: list[_Stack] = []
         self._copies: list[tuple[Tensor, list[Tensor]]] | None = None
+        self._narrow: list[Tensor] | None = None
         for weight, bias, _ in layers:
             self.variables += weight if (is_dense := isinstance(weight, Tensor)) else None, bias
             self._weights += (weight,) if is_dense else weight.tensors  # type: ignore[arg-type, union-attr]
@@ -106,7 +108,7 @@ class Group:
 
     def release(self) -> None:
         """A loss that is kept keeps its nodes, which must not keep the copies."""
-        self._copies = None
+        self._copies = self._narrow = None
 
     def draw(self, rows: int, like: Tensor) -> Masks:
         if not self.has_dropout:
@@ -123,14 +125,19 @@ class Group:
     def empty_outputs(self, shape: Sequence[int], like: Tensor) -> list[Tensor]:
         return [like.new_empty((*shape, layer.weight.shape[0])) for layer in self.layers]
 
-    def narrow(self, x: Tensor, masks: Masks) -> list[Tensor]:
-        """Each stack's scaled product with the rows of `x`."""
-        return [
+    def narrow(self, x: Tensor, masks: Masks, *, is_tile: bool = False) -> list[Tensor]:
+        """Each stack's scaled product with the rows of `x`. Small ones are kept, and not recomputed."""
+        if self._narrow is not None:
+            return self._narrow
+        found = [
             x.new_empty((x.shape[0], down.shape[0])).addmm_(
                 _kept(x, mask), down.t(), beta=0, alpha=stack.scale
             )
             for stack, (down, _), mask in zip(self._stacks, self._cast(), masks, strict=True)
         ]
+        if not is_tile and sum(each.shape[1] for each in found) <= _KEPT_SHARE * x.shape[1]:
+            self._narrow = found
+        return found
 
     def write(self, outputs: Sequence[Tensor], x: Tensor, narrow: Sequence[Tensor]) -> None:
         """Of matrices."""

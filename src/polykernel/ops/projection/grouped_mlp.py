@@ -77,7 +77,7 @@ def _tiles(mlp: Mlp, inputs: Sequence[Tensor], saved: list[Any]) -> Iterator[_Ti
         x = whole[rows := slice(begin, begin + size)]
         masks = [[each if each is None else each[rows] for each in of] for of in (first_masks, last_masks)]
         factors = first.empty_outputs(x.shape[:1], x)
-        first.write(factors, x, narrow := first.narrow(x, masks[0]))
+        first.write(factors, x, narrow := first.narrow(x, masks[0], is_tile=True))
         yield _Tile(rows, x, narrow, masks[0], factors, masks[1])
 
 
@@ -92,7 +92,7 @@ def _write(mlp: Mlp, output: Tensor, inputs: Sequence[Tensor], saved: list[Any])
         product = mlp.gating(*tile.factors)
         tile.factors.clear()
         part = output[tile.rows] if mlp.tile else output
-        mlp.last.write([part], product, mlp.last.narrow(product, tile.last_masks))
+        mlp.last.write([part], product, mlp.last.narrow(product, tile.last_masks, is_tile=bool(mlp.tile)))
         del product
 
 
@@ -136,7 +136,7 @@ def _gradients(
         *d_factors, product = gating.gradients_and_result(d_product, *tile.factors)
         tile.factors.clear()
         del d_product
-        narrow = last.narrow(product, tile.last_masks)
+        narrow = last.narrow(product, tile.last_masks, is_tile=bool(size))
         found = last.variable_gradients(grads, product, narrow, d_narrow, tile.last_masks, needs[middle:])
         del product
         if first is None:
