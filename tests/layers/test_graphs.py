@@ -181,8 +181,57 @@ def test_other_lengths_and_padding_run_as_ever(place):
 def test_a_larger_batch_gets_their_memory(place):
     models = captured(place)
     graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs)
+    (loss := models[0](**tokens(place)).loss).backward()
     assert_same_step(models, tokens(place, length=20))
+    assert graphs() is None and loss.grad_fn is not None
+
+
+@pytest.mark.parametrize("target", ["cpu", "meta"])
+def test_they_go_when_the_weights_leave(place, target):
+    if place.type == "cpu":
+        pytest.skip("the tape holds the weights")
+    model, _ = captured(place)
+    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs)
+    model.to(target)
     assert graphs() is None
+
+
+def test_they_outlast_other_graphs_and_the_workspaces_of_cublas(place):
+    if place.type == "cpu":
+        pytest.skip("needs CUDA")
+    first, second = captured(place), captured(place, lora=True)
+    del first
+    torch._C._cuda_clearCublasWorkspaces()  # As torch.compile's own graphs do.
+    torch.cuda.empty_cache()
+    pools = {
+        tuple(each["segment_pool_id"]) for each in torch.cuda.memory_snapshot() if each["total_size"] >= 2**23
+    }
+    assert tuple(cuda._workspace_recorder(place)._pool) in pools
+    assert_same_step(second, tokens(place))
+    assert counts(second[0], "cuda_graph") == (1, 0)
+
+
+def test_a_trained_tensor_that_is_no_parameter(place):
+    eager = causal_lm("granite").to(place).train()
+    models, factors = (polykernel.kernelize(copy.deepcopy(eager)), eager), []
+    for model in models:
+        factors.append(torch.tensor(0.5, device=place, requires_grad=True))
+        layer(model).residual_multiplier = factors[-1]
+        for _ in range(replays.REPEATS + 2):
+            stepped(model, tokens(place))
+    assert_close(factors[0].grad, factors[1].grad)
+
+
+def test_positions_may_be_advanced_before_backward(place):
+    results = []
+    for model in (models := captured(place)):
+        model.zero_grad()
+        loss = model(**tokens(place), position_ids=(positions := torch.arange(9, device=place)[None])).loss
+        positions += 9
+        loss.backward()
+        results.append(gradients(model))
+    assert_close(*results)
+    assert counts(models[0], "cuda_graph") == (1, 0)
 
 
 def test_changing_lengths_capture_nothing(place):

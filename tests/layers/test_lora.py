@@ -6,6 +6,7 @@ import io
 import weakref
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import polykernel
 from polykernel.layers.linear import tiles
+from polykernel.measure.compare.lora import quantized
 from polykernel.ops.projection.core import Group
 
 peft = pytest.importorskip("peft")
@@ -326,6 +328,45 @@ def test_copies_pickles_and_restore(native_device):
         assert_all_fused(each)
     assert_same_step((polykernel.restore(ours), eager), inputs)
     assert not linear_entries(ours)
+
+
+def test_layers_are_adopted_where_only_the_decoder_is_called(native_device):
+    ours, eager = lora_twins(causal_lm("llama"), native_device, first="kernelize")
+    ids = tokens(native_device)["input_ids"]
+    assert_close(*(model.model.model(ids).last_hidden_state for model in (ours, eager)))
+    assert_all_fused(ours)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_kept_loss_keeps_no_frozen_weight(native_device, checkpoints):
+    model, _ = lora_twins(causal_lm("llama"), native_device)
+    (loss := (checkpointed(model) if checkpoints else model)(**tokens(native_device)).loss).backward()
+    frozen = [weakref.ref(each) for name, each in model.named_parameters() if "base_layer" in name]
+    del model
+    gc.collect()
+    assert len(frozen) == 14 and all(each() is None for each in frozen)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_the_first_qlora_step_drops_alike_in_both_passes(native_device, monkeypatch):
+    """bitsandbytes casts a bias in its first call. On a GPU, torch's dropout is unlike ours."""
+    pytest.importorskip("bitsandbytes")
+    base = peft.prepare_model_for_kbit_training(
+        quantized(causal_lm("qwen2").to(native_device, torch.bfloat16))
+    )
+    model = checkpointed(polykernel.kernelize(adapted(base, lora_dropout=0.3)), True)
+    monkeypatch.setattr(torch.nn.functional, "_VF", SimpleNamespace(dropout=lambda x, p, trains: x))
+    first, second = (stepped(model, tokens(native_device)) for _ in range(2))
+    assert "set its 4-bit layer up" in reasons(model, "linear")
+    assert all((first[name] - each).norm() < 0.1 * each.norm() for name, each in second.items())
+
+
+def test_a_restored_layer_stays_so(native_device):
+    ours, _ = lora_twins(causal_lm("llama"), native_device)
+    polykernel.restore(ours.model.model.layers[0].mlp.up_proj)
+    stepped(ours, tokens(native_device))
+    assert len(linear_entries(ours)) == 13
 
 
 def test_generate(native_device):

@@ -58,6 +58,17 @@ def test_a_step_agrees(native_device, mask, implementation):
         assert counts(models[0], "padding") == (1, 0)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_only_some_layers_are_checkpointed(native_device, right, reentrant):
+    models = twins(causal_lm("llama", layers=4).train(), native_device)
+    for model in models:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        for layer in model.model.layers[1:3]:
+            layer.gradient_checkpointing = False
+    assert_same_step(models, {**right, "use_cache": False})
+    assert counts(models[0], "padding") == (1, 0)
+
+
 def test_a_step_agrees_on_every_backend(device):
     models = twins(causal_lm("qwen3", layers=1), device)
     assert_same_step(models, padded("right", device))

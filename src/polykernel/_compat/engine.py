@@ -10,6 +10,10 @@ _reaches_all_leaves: Callable[[], bool] = private(
     "torch.autograd:Variable._execution_engine.is_checkpoint_valid", lambda: False
 )
 _current_task: Any = private("torch._C:_current_graph_task_id", None)
+# Whether this backward may be repeated. If that cannot be told, it may.
+keeps_graph: Callable[[], bool] = private(
+    "torch._C._autograd:_get_current_graph_task_keep_graph", lambda: True
+)
 
 # The engine answers for a leaf that `autograd.grad` was asked for by raising, which takes 17 us. So after
 # this many, and none that is unwanted, the rest are taken to be wanted too, which at worst wastes a GEMM.

@@ -46,7 +46,7 @@ class Record(Stored):
     proofs: dict[Any, Any] = field(init=False, default_factory=dict)
     # The values of `training` under which a program has read the logits of a call that dropped them.
     logits_read_in: set[bool] = field(init=False, default_factory=set)
-    # The ids of PEFT's configs when the model was last searched for new LoRA layers.
+    # What told of PEFT's changes, when the model was last searched for new LoRA layers.
     adopted: list[int] = field(init=False, default_factory=list)
     # Pinned memory and CUDA graphs, which go with the record and are not copied.
     resources: dict[Any, Any] = field(init=False, default_factory=dict)

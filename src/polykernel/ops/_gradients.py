@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat.autograd import fast_apply
+from .._compat.subclasses import without_subclass_hooks
 
 Item = TypeVar("Item")
 
@@ -30,6 +31,17 @@ def pull_back(
         return list(
             torch.autograd.grad(used, wanted, upstream, create_graph=create_graph, allow_unused=allow_unused)
         )
+
+
+def leaves_of(output: Tensor) -> set[int]:
+    """The ids of the tensors that its backward would give a gradient."""
+    with without_subclass_hooks():
+        nodes, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 def spread(gradients: Sequence[Item], needs: Sequence[bool]) -> Sequence[Item | None]:

@@ -20,7 +20,7 @@ from ...ops.projection.grouped import project_group
 from ...ops.projection.grouped_mlp import Mlp, run_mlp
 from ..calls import count_call, count_fallback, replayed_lazily
 from ..overwritten import saving_copies
-from .groups import KIND, TRACED, Call, call_of, is_adapted, why_no_gain, why_not_inlined
+from .groups import KIND, NOT_READY, TRACED, Call, call_of, is_adapted, why_no_gain, why_not_inlined
 from .peft import WATCHED, has_dropout
 
 _ARGUMENTS = "it was called with other arguments than its input"
@@ -49,8 +49,8 @@ def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., 
             count_call(self, KIND)
             return _outputs(call, x, input_is_kept)[0]
         count_fallback(self, KIND, call)
-        is_watched = call in (TRACED, WATCHED) and type(x) is Tensor and not in_func_transform()
-        with _OurDropout() if is_watched and has_dropout(self) else nullcontext():
+        may_pass = call in (TRACED, WATCHED, NOT_READY) and type(x) is Tensor and not in_func_transform()
+        with _OurDropout() if may_pass and has_dropout(self) else nullcontext():
             return forward(self, *args, **kwargs)
 
     return linear
@@ -63,7 +63,7 @@ def _own_call(layer: nn.Module, x: Any) -> Call | str:
 
 
 class _OurDropout(TorchFunctionMode):
-    """A hook or a mode may be there in only one pass of a reentrant checkpoint, and both must drop alike."""
+    """Only one pass of a reentrant checkpoint may fall back, as under a hook, and both must drop alike."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

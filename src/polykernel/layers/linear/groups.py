@@ -22,7 +22,8 @@ KIND = "linear"
 
 TRACED = "a dispatch mode, a function mode, torch.func or a patch of torch's linear was in force"
 _INPUT = "its input was not a plain, dense tensor that a kernel serves"
-_BASE = "its base layer is neither a plain linear layer nor a 4-bit one that is ready"
+_BASE = "its base layer is neither a plain linear layer nor a 4-bit one"
+NOT_READY = "bitsandbytes had yet to set its 4-bit layer up, or has it in another layout"
 _DTYPES = "its dtypes differ, and only bf16 or autocast allows for that"
 _NO_ADAPTER = "it had no adapter to apply"
 _DECODING = "bitsandbytes has its own kernel for a few tokens"
@@ -105,7 +106,8 @@ def _linear_of(layer: Any, x: Tensor) -> Linear | str:
     if is_linear(layer):
         weight = weight if type(weight) in PLAIN_TENSORS and weight.layout is strided else None
     elif is_4bit(layer):
-        weight = quantized_weight(layer, x)
+        if (weight := quantized_weight(layer, x)) is None:
+            return NOT_READY
     else:
         is_frozen = type(weight) in PLAIN_TENSORS and not weight.requires_grad
         weight = weight.t() if is_frozen and _is_transposed_linear(layer) else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 from torch.compiler import is_compiling
@@ -19,6 +20,7 @@ from .calls import fused, keeps_inputs
 from .groups import KIND, is_adapted
 from .peft import is_lora
 
+_PLANNED: WeakSet[nn.Module] = WeakSet()  # One that has been restored since is not new.
 _FUSED = {kept: Wrapper(partial(fused, input_is_kept=kept), is_inside=False) for kept in (False, True)}
 
 
@@ -45,6 +47,7 @@ def _is_wanted(layer: nn.Module, parents: Mapping[nn.Module, list[nn.Module]]) -
 def _plan(
     layer: nn.Module, plan: Record, refusal: str | None, parents: Mapping[nn.Module, list[nn.Module]]
 ) -> None:
+    _PLANNED.add(layer)
     if refusal or free_slot(layer) is None:
         plan.add(Outcome(KIND, False, refusal or why_no_slot(layer)))
     else:
@@ -67,19 +70,28 @@ def plan_adoption(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module
 def adopting(forward: Callable[..., Any]) -> Callable[..., Any]:
     def adopt_first(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and (configs := self.__dict__.get("peft_config")):
-            record = self.__dict__["_polykernel"]
-            if record.adopted != (current := [id(configs), *map(id, configs.values())]):
-                record.adopted = current
-                _adopt(self, record.request)
+            adopt_if_changed(self, [id(configs), *map(id, configs.values())])
         return forward(self, *args, **kwargs)
 
     return adopt_first
 
 
-def _adopt(model: nn.Module, request: Request) -> None:
+def adopt_if_changed(model: nn.Module, sign: list[int]) -> None:
+    """Give our forward to the LoRA layers that are new, unless the `sign` is as it was."""
+    record = model.__dict__["_polykernel"]
+    if sign == record.adopted:
+        return
+    record.adopted, request = sign, record.request
+    if not _is_served(request):
+        return
     parents = _parents(model.modules())
     for layer in parents:
-        if record_of(layer) is None and is_lora(layer) and _is_wanted(layer, parents):
+        if (
+            record_of(layer) is None
+            and layer not in _PLANNED
+            and is_lora(layer)
+            and _is_wanted(layer, parents)
+        ):
             _plan(layer, plan := Record([], [], request=request), None, parents)
             plan.function = forward_function(type(layer).forward, plan.recipe) if plan.recipe else None
             install(layer, plan)

@@ -59,7 +59,7 @@ class Drop:
     drew_dropout: bool = False
     # By id, the tensors that every layer gets, such as the rotary tables, and their packed copies.
     packed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    # The latest layer's padded output, its version, and the packed one, which the next layer may take.
+    # The latest layer's padded output, its state, and the packed one, which the next layer may take.
     latest: tuple[Tensor, object, Tensor] | None = None
 
 
@@ -122,7 +122,7 @@ def _run_packed(
             return _packing_cache(value, packing) if is_dynamic_cache(value) else value
         if (form := next(forms)).is_mask or form.axis is None:
             return meaning.packed if form.is_mask else value
-        if form is hidden and latest and value is latest[0] and version_of(value) == latest[1]:
+        if form is hidden and latest and value is latest[0] and _state_of(value) == latest[1]:
             return latest[2]
         if form is hidden or value.requires_grad:
             return packing.pack(value, form.axis)
@@ -137,7 +137,7 @@ def _run_packed(
             return value
         padded = packing.unpack(value, hidden.axis)
         if chains and drop.latest is None and value.is_contiguous() and not padded.is_inference():
-            drop.latest = padded, version_of(padded), value
+            drop.latest = padded, _state_of(padded), value
         return padded
 
     args = [*map(pack, args)]
@@ -145,6 +145,11 @@ def _run_packed(
     with packing.running(in_layer=True), _PaddedDropout(packing, drop) if drop.has_dropout else nullcontext():
         result = forward(layer, *args, **kwargs)
     return type(result)(map(unpack, result)) if type(result) in (tuple, list) else unpack(result)
+
+
+def _state_of(x: Tensor) -> object:
+    """A reentrant checkpoint gives its layer's output a graph afterwards, which the packed one lacks."""
+    return version_of(x), x.requires_grad, x.grad_fn
 
 
 def _packing_cache(cache: Any, packing: Packing) -> Any:

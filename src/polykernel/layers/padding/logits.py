@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..._compat import subclasses
 from ..._compat.autograd import fast_apply
 from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE
+from ...ops._gradients import leaves_of
 from ..attention.packing import to_device
 from ..lazy import Lazy
 from .rerun import Rerun
@@ -105,21 +106,11 @@ class UnpaddedLogits(Lazy):
 def unpadded_logits(first: Tensor, dropped: Dropped) -> Tensor:
     variables = dropped.rerun.variables() if dropped.rerun is not None and first.requires_grad else []
     if variables and has_process_group():  # DDP would wait for each parameter that the graph leads to.
-        used = _leaves_of(first)
+        used = leaves_of(first)
         variables = [each for each in variables if id(each) in used or not isinstance(each, nn.Parameter)]
     logits: UnpaddedLogits = _apply_join(first, dropped, [*map(id, variables)], *variables)
     logits.makes_loss = True
     return logits
-
-
-def _leaves_of(output: Tensor) -> set[int]:
-    with subclasses.without_subclass_hooks():
-        nodes, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 class _Join(torch.autograd.Function):

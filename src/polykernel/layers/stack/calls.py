@@ -44,6 +44,8 @@ def form_of(
     values = emptied((*args, *kwargs.values()), tensors := list[Tensor]())
     if not tensors or not tensors[0].is_floating_point():
         raise Refusal("its first tensor is no hidden state")
+    if any(each.is_floating_point() and each.is_inference() for each in tensors):
+        raise Refusal("a tensor was made under inference_mode, and cannot be saved")
     if any(each.device != tensors[0].device for each in tensors):
         raise Refusal("its tensors are on several devices")
     return Form(values, (*kwargs,), autocast_dtype(tensors[0]), is_checkpointed), tensors

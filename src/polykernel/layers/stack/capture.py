@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..._compat.modules import own_parameters
+from ...ops._gradients import leaves_of
 from ...recognize.formulas import Refusal
 from ...runtime.collector import gc_disabled
 from ..record import Record, record_of
@@ -25,6 +26,7 @@ from .snapshot import State
 
 # The graphs keep their memory for good, so they take only this share of what the steps have left free.
 _SHARE_OF_FREE = 1 / 4
+_STATE_BYTES = 8  # Adam's, for each weight.
 _WORKING_LAYERS = 3  # A backward's temporaries, in units of a layer's saved activations.
 
 
@@ -37,7 +39,7 @@ class Slot:
     form: Form
     state: State
     inputs: list[Tensor]
-    variables: list[nn.Parameter]
+    homes: list[tuple[Mapping[str, Any], str]]  # Of the variables, which the slot must not keep alive.
     output: Any = None
     result: Any = None  # What the layer returns, `emptied`.
     d_output: Any = None
@@ -47,6 +49,10 @@ class Slot:
     graphs: list[Any] = field(default_factory=list)
     draws: bool = False
     counts: list[tuple[dict[str, int], str, int]] = field(default_factory=list)  # Of the report, in a call.
+
+    @property
+    def variables(self) -> list[nn.Parameter]:
+        return [table[name] for table, name in self.homes]
 
     def call(self, inputs: Sequence[Tensor], variables: Sequence[Tensor]) -> Any:
         """The layer's Python, with other tensors in place of its variables."""
@@ -73,7 +79,11 @@ def capture(slots: Sequence[Slot], buffers: Buffers) -> None:
     with _undisturbed(device, records), side_stream(device):
         sizes = [_rehearse(slot, buffers) for slot in slots]
         kept = sum(size for slot, size in zip(slots, sizes, strict=True) if not slot.form.is_checkpointed)
-        if kept + _WORKING_LAYERS * max(sizes) > _SHARE_OF_FREE * free_bytes(device):
+        # With accumulation, the optimizer may not have made its state yet.
+        free = free_bytes(device) - _STATE_BYTES * sum(
+            each.numel() for slot in slots for each in slot.variables
+        )
+        if kept + _WORKING_LAYERS * max(sizes) > _SHARE_OF_FREE * free:
             raise Refusal("its graphs would take too much of the free memory")
         recorder, backwards = Recorder(), []
         for slot in slots:
@@ -93,6 +103,8 @@ def _rehearse(slot: Slot, buffers: Buffers) -> int:
         slot.result = emptied(slot.call(inputs, variables), outputs)
         if len(outputs) != 1 or not outputs[0].requires_grad or not outputs[0].is_contiguous():
             raise Refusal("its layers return more than a hidden state with a gradient")
+        if not leaves_of(outputs[0]) <= {*map(id, inputs), *map(id, variables)}:
+            raise Refusal("a layer trains a tensor that is not among its parameters")
         slot.output, slot.d_output = (buffers.get(role, outputs[0].shape, outputs[0].dtype) for role in "od")
         if any(each is None for each in _gradients(slot, outputs.pop(), [*inputs, *variables])):
             raise Refusal("a layer has an input or a weight that gets no gradient")
@@ -153,6 +165,17 @@ def _store(slot: Slot, gradients: Sequence[Tensor]) -> None:
         target.copy_(gradient)
     for flat, places in slot.d_variables:
         torch.cat([gradients[len(targets) + place].reshape(-1) for place in places], out=flat)
+
+
+def homes_of_variables(layer: nn.Module) -> list[tuple[Mapping[str, Any], str]]:
+    tables = (own_parameters(module) for module in layer.modules())
+    homes = {
+        id(x): (each, name)
+        for each in tables
+        for name, x in each.items()
+        if x is not None and x.requires_grad
+    }
+    return [*homes.values()]
 
 
 def _records(layer: nn.Module) -> list[Record]:

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_LASTING: list[Any] = []  # Graphs that keep the workspaces' pool alive, and are never replayed.
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -39,13 +42,34 @@ class Recorder:
 @contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
     """The default stream cannot be captured."""
+    _multiply(device)  # cuBLAS's handles cannot be made in a capture.
     torch.cuda.synchronize(device)
     try:
         with torch.cuda.stream(_stream(device)):
+            # Graphs hold the address of cuBLAS's workspace, which torch.compile and others free. Made in a
+            # pool that lasts and has no other use, its memory stays.
+            with _workspace_recorder(device).recording(_LASTING):
+                _multiply(device)
             yield
     finally:
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()  # No other stream could use what this one has cached.
+
+
+def _multiply(device: torch.device) -> None:
+    """With and without a bias, in this thread and in backward's: each has a workspace."""
+
+    def layers(x: Tensor) -> Tensor:
+        return torch.addmm(x[0], x, x).mm(x).tanh()
+
+    x = torch.ones(16, 16, dtype=torch.float32, device=device, requires_grad=True)
+    with torch.autocast("cuda", enabled=False):
+        torch.autograd.grad(checkpoint(layers, x, use_reentrant=False, preserve_rng_state=False).sum(), x)
+
+
+@cache
+def _workspace_recorder(_: torch.device) -> Recorder:
+    return Recorder()
 
 
 @cache

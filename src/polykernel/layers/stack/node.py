@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.engine import wanted_gradients
+from ..._compat.engine import keeps_graph, wanted_gradients
 from ..._compat.versions import have_changed, version_of
 from ...ops._context import dense
 from ...ops._gradients import autograd_function, pull_back, spread
@@ -57,22 +57,25 @@ def _load(slot: Slot, inputs: Sequence[Tensor]) -> None:
 
 def _forward(ctx: Any, graphs: Graphs, place: int, owner: object, *tensors: Tensor) -> Tensor:
     slot, ctx.call = graphs.slots[place], (graphs, place, owner)
-    ctx.save_for_backward(*tensors[: len(slot.inputs)])
+    # The layer itself may not save its positions, which the caller may then overwrite.
+    ctx.save_for_backward(*(x if x.is_floating_point() else x.clone() for x in tensors[: len(slot.inputs)]))
     ctx.random_state = cuda.random_state(slot.output.device) if slot.draws else None
     ctx.versions = None if slot.form.is_checkpointed else [*map(version_of, slot.variables)]
     return torch.empty_like(slot.output)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (graphs, place, owner), (grad,), inputs = ctx.call, dense((grad,)), ctx.saved_tensors
-    slot = graphs.slots[place]
-    if ctx.versions is not None and have_changed(slot.variables, ctx.versions):
+    inputs, (graphs, place, owner), (grad,) = ctx.saved_tensors, ctx.call, dense((grad,))
+    if not keeps_graph():  # A loss that is kept must not keep the graphs.
+        ctx.call = None
+    variables = (slot := graphs.slots[place]).variables
+    if ctx.versions is not None and have_changed(variables, ctx.versions):
         raise RuntimeError(CHANGED)
     drawing = partial(cuda.drawing_from, ctx.random_state, grad.device) if slot.draws else nullcontext
     if not (is_plain_backward([grad]) and slot.state.has_its_memory()):
         with drawing():
             needs = wanted_gradients(ctx)[3:]
-            found = pull_back(partial(_by_python, slot), [*inputs, *slot.variables], needs, grad)
+            found = pull_back(partial(_by_python, slot), [*inputs, *variables], needs, grad)
         return None, None, None, *spread(found, needs)
     if graphs.owners[place] is owner:
         _load(slot, inputs)
@@ -83,11 +86,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     graphs.overwrite_from(place)
     with drawing():
         slot.graphs[1].replay()
-    d_variables: list[Any] = [None] * len(slot.variables)
+    d_variables: list[Any] = [None] * len(variables)
     for flat, places in slot.d_variables:
-        parts = flat.clone().split_with_sizes([slot.variables[each].numel() for each in places])
+        parts = flat.clone().split_with_sizes([variables[each].numel() for each in places])
         for each, part in zip(places, parts, strict=True):
-            d_variables[each] = part.view_as(slot.variables[each])
+            d_variables[each] = part.view_as(variables[each])
     return None, None, None, *(each if each is None else each.clone() for each in slot.d_inputs), *d_variables
 
 

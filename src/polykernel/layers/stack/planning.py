@@ -7,6 +7,7 @@ from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from ..binding import can_wrap
+from ..linear.planning import adopt_if_changed
 from ..record import Record
 from ..rewrite import Wrapper
 from .offload import offloading
@@ -34,6 +35,9 @@ def _training(forward: Callable[..., Any]) -> Callable[..., Any]:
         if is_compiling() or not (self.training and is_grad_enabled()):
             return forward(self, *args, **kwargs)
         record, layers = self.__dict__["_polykernel"], layers_of(self)
+        if layers and "peft_config" not in self.__dict__:  # TRL's trainers call the decoder, not the model.
+            parts = (each for child in layers[-1].children() for each in (child, *child.children()))
+            adopt_if_changed(self, [*map(id, parts)])
         with with_graphs(record, layers), offloading(self, record, layers, dict(enumerate(args)) | kwargs):
             return forward(self, *args, **kwargs)
 

@@ -5,7 +5,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -24,7 +26,7 @@ from ..recomputation import PASS
 from ..record import Outcome, Record
 from . import cuda
 from .calls import Form, form_of
-from .capture import Buffers, Slot, capture
+from .capture import Buffers, Slot, capture, homes_of_variables
 from .node import Graphs, replay
 from .purity import Trace
 from .snapshot import Names, State, process_settings
@@ -46,8 +48,14 @@ class Replays:
         self.graphs: Graphs | None = None
         self.names: Names | None = None
         self.settings: object = None
+        self.witness: object = None
         self.latest: Form | None = None
         self.repeats, self.needed, self.was_waiting = 0, REPEATS, False
+
+
+def _drop_graphs(replays: Callable[[], Replays | None], _: object) -> None:
+    if (kept := replays()) is not None:
+        kept.graphs = None
 
 
 class _Call:
@@ -112,10 +120,10 @@ class _Call:
             return function(layer, *args, **kwargs)
         # Each buffer needs some real call's values for the rehearsal, as it may hold indices.
         inputs = [self.buffers.get(i, x.shape, x.dtype).copy_(x.detach()) for i, x in enumerate(tensors)]
-        variables, state = [each for each in layer.parameters() if each.requires_grad], State(layer)
+        state = State(layer)
         with self.trace.following():
             result = function(layer, *args, **kwargs)
-        self.slots.append(Slot(layer, function, form, state, inputs, variables))
+        self.slots.append(Slot(layer, function, form, state, inputs, homes_of_variables(layer)))
         if self.trace.refusal or not state.holds(layer):
             self.slots, self.refusal = None, self.trace.refusal or "a layer keeps state"
         return result
@@ -150,6 +158,9 @@ class _Call:
             self.refusal = f"its capture failed with {type(error).__name__}: {str(error).splitlines()[0]}"
         else:
             kept.graphs, kept.settings = Graphs(slots), process_settings(slots[0].output.device)
+            # The graphs go when the weights leave the device, as in `model.cpu()`.
+            weight = next(slots[0].layer.parameters())
+            kept.witness = ref(weight.untyped_storage(), partial(_drop_graphs, ref(kept)))
             kept.names = Names(
                 self.trace.functions, (each for slot in slots for each in slot.layer.modules())
             )

@@ -107,7 +107,6 @@ class Group:
                     raise RuntimeError(_CHANGED)
 
     def release(self) -> None:
-        """A loss that is kept keeps its nodes, which must not keep the copies."""
         self._copies = self._narrow = None
 
     def draw(self, rows: int, like: Tensor) -> Masks:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, no_grad
 
 from ..._compat.autograd import saved_tensors_hooks
-from ..._compat.engine import wanted_gradients
+from ..._compat.engine import keeps_graph, wanted_gradients
 from ..._compat.unused_outputs import pass_over_unused
 from .._context import dense, needs_reference_backward, runs_directly
 from .._gradients import autograd_function, pull_back, spread
@@ -51,6 +51,14 @@ def hold(ctx: Any, *groups: Group) -> None:
         group.note_versions()
 
 
+def let_go(ctx: Any) -> None:
+    """A loss that is kept keeps its nodes, which after backward must keep no weight."""
+    for group in ctx.groups:
+        group.release()
+    if not keeps_graph():
+        ctx.groups = ctx.mlp = None
+
+
 def is_plain_backward(grads: Sequence[Any]) -> bool:
     """Whether nothing differentiates, batches or traces it."""
     return runs_directly(grads) and not needs_reference_backward(grads)
@@ -66,10 +74,10 @@ def _forward(ctx: Any, x: Tensor, group: Group, later: Later, *_: Any) -> tuple[
 
 
 def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-    (group,), grads, needs = ctx.groups, dense(grads), wanted_gradients(ctx)
+    grads, needs = dense(grads), wanted_gradients(ctx)
     if not (used := [grad for grad in grads if grad is not None]):
         return (None,) * len(needs)
-    x, *state = ctx.saved_tensors
+    (x, *state), (group,) = ctx.saved_tensors, ctx.groups
     narrow, masks = state[: group.stack_count], state[group.stack_count :]
     group.check_versions()
     if is_plain_backward(grads):
@@ -82,7 +90,7 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     else:
         x = group.zeros(ctx.shape) if x is None else x
         d_x, *found = by_reference(partial(_reference, group, masks), [x], [group], needs, grads)
-    group.release()
+    let_go(ctx)
     gradients = d_x, None, None, *found
     if len(used) < len(grads):
         pass_over_unused(ctx, gradients, ctx.needs_input_grad)

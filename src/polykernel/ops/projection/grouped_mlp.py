@@ -16,7 +16,7 @@ from .._context import dense
 from .._gradients import autograd_function
 from ..activation.gating import Gating
 from .core import Group, Masks
-from .grouped import Later, by_reference, finished, hold, is_plain_backward, start
+from .grouped import Later, by_reference, finished, hold, is_plain_backward, let_go, start
 from .linear import rows_of
 
 
@@ -117,8 +117,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     else:
         reference = partial(_reference, mlp, count, *_unpacked(mlp, saved)[1:3])
         found = by_reference(reference, inputs, ctx.groups, needs, [grad])
-    for group in ctx.groups:
-        group.release()
+    let_go(ctx)
     return *found[:count], None, None, *found[count:]
 
 
