@@ -81,6 +81,9 @@ def _examine_batches(result, model, untouched, inputs, batches):
         try:
             for each in (untouched, model) if checkpoints else ():
                 each.gradient_checkpointing_enable({"use_reentrant": False})
+            if untouched.device.type != "cpu":  # There a bad index would spoil the process.
+                on_cpu = {name: x.cpu() if torch.is_tensor(x) else x for name, x in batch.items()}
+                _step(copy.deepcopy(untouched).cpu(), on_cpu)
             expected = _step(untouched, batch)
         except Exception:
             continue

@@ -109,9 +109,12 @@ def test_small_products_outlast_a_checkpoint(native_device, small_tiles, offload
     assert_close(*results)
 
 
-def test_tiles_save_nothing_of_the_inner_width(native_device, small_tiles):
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_tiles_save_nothing_of_the_inner_width(native_device, small_tiles, is_quantized):
     def widths(offload):
-        model, _ = lora_twins(causal_lm("llama"), native_device, offload=offload)
+        base = causal_lm("llama").to(native_device)
+        model, eager = lora_twins(quantized(base) if is_quantized else base, native_device, offload=offload)
+        assert_same_step((model, eager), tokens(native_device))
         with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.add(x.shape[-1:]) or x, lambda x: x):
             seen = set()
             model(**tokens(native_device))

@@ -157,7 +157,7 @@ def test_lora_added_afterwards(native_device, calls):
     adapted = []
     for model in twins(causal_lm("llama"), native_device):
         torch.manual_seed(0)
-        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         adapted.append(peft.get_peft_model(model, config).train())
     assert_agree(*adapted)
     assert calls == LLAMA

@@ -1,9 +1,12 @@
 """What every operator in the catalogue promises, beyond accuracy."""
 
+import math
+
 import pytest
 import torch
 
 from polykernel.ops.catalogue import Maker
+from polykernel.runtime.backends import ON_TORCHS_KERNELS
 from support import accuracy
 from support.accuracy import is_variable, leaves, tensors_of, upstream_for
 from support.calls import differentiable_entries, entries_that, every_entry, first_call, variables
@@ -54,6 +57,8 @@ def test_upstream_gradients_of_any_layout(device, entry, layout):
 @pytest.mark.parametrize("special", [float("nan"), float("inf"), -float("inf"), 1e15, -1e15, 0.0], ids=str)
 @entries_that(lambda entry: variables(first_call(entry, torch.device("cpu")).args))
 def test_special_values_spread_as_in_pytorch(device, entry, special):
+    if entry.name in ON_TORCHS_KERNELS and device.type != "cpu" and math.isinf(special):
+        pytest.skip("for an infinite score, SDPA's own kernels differ in giving NaN or zeros")
     function, reference, args = first_call(entry, device)
     first = variables(args)[0]
     first[(0,) * first.dim()] = special

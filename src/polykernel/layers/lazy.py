@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._compat import subclasses
 from .._compat.subclasses import disable_dynamo
-from .logits.memory import Valueless, forbid_access, share_memory
+from .logits.deferred import forbid_access
+from .logits.memory import Valueless, share_memory
 from .logits.operands import name_of
 
 Subclass = TypeVar("Subclass", bound="Lazy")

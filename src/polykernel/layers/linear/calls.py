@@ -123,8 +123,10 @@ def mlp_of(layers: Sequence[Any], x: Any, gating: Gating, tile: int) -> tuple[Ml
     """Of the gate, up and down on `x`, and its result's dtype. Plain layers gain only from tiles."""
     if not (tile or any(map(is_adapted, layers))) or why_not_inlined(x):
         return None
-    first, last = call_of(layers[:2], x), call_of(layers[2:], x)
-    if isinstance(first, str) or isinstance(last, str):
+    if isinstance(first := call_of(layers[:2], x), str):
+        return None
+    like_product = x.as_strided((1, first.group.layers[0].weight.shape[0]), (0, 0))
+    if isinstance(last := call_of(layers[2:], like_product), str):
         return None
     (gate, up), (down,), dtypes = first.group.layers, last.group.layers, (first.group.dtype, first[1])
     if dtypes != (last.group.dtype, last[1]) or not gate.weight.shape[0] == up.weight.shape[0] > 0:

@@ -21,14 +21,19 @@ from ..._compat.autograd import fast_apply
 from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE
 from ..._compat.subclasses import calling_module, disable_dynamo, isolated
 from ..._compat.tensors import assert_on_device
+from ..._compat.versions import storage_address
 from ...ops.loss.term import Term
 from ..calls import count_call, count_fallback, latest_fallbacks
 from .loss import fused_loss
-from .memory import Valueless, forbid_access, share_memory
+from .memory import Valueless, share_memory
 from .operands import LOCK, Operands, Watch, can_watch, is_shared, name_of
 from .steps import Step, first_other_node
 
 KIND = "loss"
+_NO_MEMORY = (
+    "kernelize computes logits and attention masks only when they are read, so this tensor has no memory "
+    "to share. Use tensor.detach() in its place"
+)
 _OVERWRITTEN = (
     "kernelize deferred the head's logits to fuse them with the loss, and the head's weight has since been "
     "written past its parameter, as by an alias, TorchScript or the replay of a CUDA graph. "
@@ -41,6 +46,19 @@ _RAW_READS = {
     *("__reduce_ex__", "__deepcopy__", "const_data_ptr", "is_shared", "apply_", "map_", "map2_"),
 }
 _LATEST: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[DeferredCall]]" = weakref.WeakKeyDictionary()
+
+
+def forbid_access(wrapper: Tensor) -> None:
+    """Native code that takes its memory without an operator gets an error, not a null address."""
+    subclasses.before_sharing_data(_announce)
+    subclasses.forbid_writes(wrapper)
+    if subclasses.forbid_reads is not None:
+        subclasses.forbid_reads(storage_address(wrapper), _NO_MEMORY)
+
+
+def _announce(data: Tensor) -> None:
+    if isinstance(data, Valueless):
+        data.before_sharing()
 
 
 def defer(operands: Operands, model: nn.Module) -> Tensor:

@@ -5,12 +5,6 @@ from torch import Tensor
 
 from ..._compat import subclasses
 from ..._compat.subclasses import isolated
-from ..._compat.versions import storage_address
-
-_NO_MEMORY = (
-    "kernelize computes logits and attention masks only when they are read, so this tensor has no memory "
-    "to share. Use tensor.detach() in its place"
-)
 
 
 class Valueless(Tensor):
@@ -30,21 +24,8 @@ class Valueless(Tensor):
         return inner["computed"]
 
 
-def forbid_access(wrapper: Tensor) -> None:
-    """Native code that takes its memory without an operator gets an error, not a null address."""
-    subclasses.before_sharing_data(_announce)
-    subclasses.forbid_writes(wrapper)
-    if subclasses.forbid_reads is not None:
-        subclasses.forbid_reads(storage_address(wrapper), _NO_MEMORY)
-
-
 def share_memory(wrapper: Tensor, values: Tensor) -> None:
     """From now on it has their memory and layout too, for native code."""
     with isolated(), torch.inference_mode(is_inference := wrapper.is_inference()):
         # Only this replaces a storage without reading it, which `forbid_access` has made an error.
         wrapper.data = values.new_empty(0).set_(values) if is_inference else values  # type: ignore[call-overload]
-
-
-def _announce(data: Tensor) -> None:
-    if isinstance(data, Valueless):
-        data.before_sharing()

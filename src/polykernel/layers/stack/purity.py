@@ -75,7 +75,11 @@ class OnDeviceOnly(TorchDispatchMode):  # type: ignore[misc]
         if not func.namespace.startswith(_OPERATORS) or "grouped_mm" in name:
             raise Refusal(f"it is not known whether {name} can be captured")
         is_moved = kwargs.get("device") not in (None, self._device, torch.device(self._device.type))
-        if (is_moved and tensors) or any(self._is_elsewhere(each, name) for each in tensors):
+        if (
+            name == "lift_fresh"
+            or (is_moved and tensors)
+            or any(self._is_elsewhere(each, name) for each in tensors)
+        ):
             raise Refusal(f"{name} has a tensor on another device")
         if "batch_norm" in name or any(map(self._is_fixed, written_by(func, args, kwargs))):
             raise Refusal(f"{name} changes an input or a buffer")
