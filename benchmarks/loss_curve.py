@@ -42,6 +42,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     parser.add_argument("--precision", choices=("autocast", "bfloat16", "float32"), default="autocast")
     parser.add_argument("--lora", action="store_true", help="train rank-16 adapters, with checkpointing")
+    parser.add_argument(
+        "--fp32", action="store_true", help="also give each curve's distance from eager in fp32"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the random weights and the batches")
     parser.add_argument("--device", default=torch.accelerator.current_accelerator(True) or "cpu")
     args = parser.parse_args()
@@ -93,10 +96,14 @@ def print_curves(curves: dict[str, Tensor]) -> None:
     print(f"\n{'step':>13}" + "".join(f"{name:>15}" for name in curves))
     for step in torch.linspace(0, steps - 1, ROWS_SHOWN + 1).long().unique().tolist():
         print(f"{step + 1:>13}" + "".join(f"{curve[step]:>15.5f}" for curve in curves.values()))
-    print(f"\n{'from eager':<13}{'mean':>15}{'largest':>15}")
+    print_distances(curves, "eager", curves["eager"])
+
+
+def print_distances(curves: dict[str, Tensor], title: str, reference: Tensor) -> None:
+    print(f"\n{f'from {title}':<13}{'mean':>15}{'largest':>15}")
     for name, curve in curves.items():
-        if name != "eager":
-            distance = (curve - curves["eager"]).abs()
+        if curve is not reference:
+            distance = (curve - reference).abs()
             print(f"{name:<13}{distance.mean():>15.2e}{distance.max():>15.2e}")
 
 
@@ -117,6 +124,10 @@ def main() -> None:
         replaced = sorted({f"{entry.kind} ({entry.backend})" for entry in polykernel.report(model).replaced})
         print(f"{name}: {time.perf_counter() - began:.1f} s", *replaced, sep=", ", flush=True)
     print_curves(curves)
+    if args.fp32:
+        model = start.to(args.device, dtype).float()  # The same rounded weights.
+        exact = loss_curve(with_lora(model) if args.lora else model, batches, args.learning_rate, False)
+        print_distances(curves, "fp32", exact)
 
 
 if __name__ == "__main__":
