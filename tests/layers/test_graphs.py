@@ -268,6 +268,7 @@ PATCHES = {
     "a function": (llama, "apply_rotary_pos_emb"),
     "a class's forward": (llama.LlamaMLP, "forward"),
     "torch's attention": (torch.nn.functional, "scaled_dot_product_attention"),
+    "a method of tensors": (torch.Tensor, "transpose"),
 }
 
 

@@ -118,7 +118,7 @@ class Names:
         self._types = [*map(type, self._modules)]
         self._places: dict[tuple[int, str], Mapping[str, Any]] = {}
         tables: list[Mapping[str, Any]] = [
-            vars(cls) for cls in {b for c in {*self._types} for b in c.__mro__}
+            vars(cls) for cls in {b for c in {*self._types, Tensor} for b in c.__mro__}
         ]
         for code, names in functions.items():
             for found in self._follow(names, code.co_names):
