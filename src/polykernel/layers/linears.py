@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, strided
 
-from .._compat.modules import are_linears, own_parameters, submodules
+from .._compat.modules import are_linears, own_parameters
 from ..ops.projection import may_fuse
 from ..runtime import KERNEL_DTYPES
 from ..runtime.program import PLAIN_TENSORS
@@ -28,7 +28,6 @@ def linear_parameters(layers: Sequence[Any], x: Tensor) -> list[Any] | None:
     return found
 
 
-def inlined_parameters(module: Any, names: Sequence[str], x: Any) -> list[Any] | None:
-    """The same for submodules, if an eager call on a plain, contiguous `x` may skip them."""
-    is_plain = may_fuse() and type(x) is Tensor and is_dense(x) and x.dim() > 1 and x.is_contiguous()
-    return linear_parameters(submodules(module, names), x) if is_plain else None
+def may_inline(x: Any) -> bool:
+    """Whether this is an eager call on a plain, contiguous `x`, which may skip the layers' own calls."""
+    return may_fuse() and type(x) is Tensor and is_dense(x) and x.dim() > 1 and x.is_contiguous()

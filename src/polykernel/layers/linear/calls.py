@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
@@ -15,7 +14,7 @@ from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modes import in_func_transform
 from ..._compat.unused_outputs import has_gradient_hooks
 from ...ops.activation.gating import Gating
-from ...ops.projection.core import Group
+from ...ops.projection.core import Group, dropout_mask
 from ...ops.projection.grouped import project_group
 from ...ops.projection.grouped_mlp import Mlp, run_mlp
 from ..calls import count_call, count_fallback, replayed_lazily
@@ -69,8 +68,8 @@ class _OurDropout(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not functional.dropout or not (kwargs["training"] and 0 < kwargs["p"] < 1):
             return func(*args, **kwargs)
-        x, share = args[0], 1 - kwargs["p"]
-        return x * x.new_empty(x.shape, dtype=torch.bool).bernoulli_(share) / share
+        x, dropout = args[0], kwargs["p"]
+        return x * dropout_mask(x, x.shape, dropout) / (1 - dropout)
 
 
 def _outputs(call: Call, x: Tensor, input_is_kept: bool) -> Sequence[Tensor]:

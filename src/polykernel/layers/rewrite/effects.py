@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from ..._compat.modules import are_linears, children, forward_hooks, has_hooks, hooks_below, is_watched
 from ..built_in import current_formula
 from ..linear.groups import is_adapted
+from ..linear.peft import runs_our_forward
 from .fusion import Scope
 from .graph import Node
 from .operations import ARITHMETIC, FRESH, METADATA, VIEWS
@@ -127,7 +128,7 @@ def _writes_nothing(layer: nn.Module) -> bool:
                 return False
         if (forward := attributes.get("forward")) is not None:
             record: Any = attributes.get("_polykernel")
-            is_ours = record is not None and getattr(forward, "__func__", None) is record.function
+            is_ours = runs_our_forward(layer)
             if is_ours and record.formula:
                 return not isinstance(current_formula(layer, record), str)
             is_linear = is_ours and is_adapted(layer)

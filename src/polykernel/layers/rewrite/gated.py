@@ -25,7 +25,7 @@ from ..calls import count_call, count_fallback, is_dense, replayed, replayed_laz
 from ..linear.calls import mlp_of, project_gated_adapted, run_whole_mlp
 from ..linear.groups import is_adapted, is_projection
 from ..linear.tiles import tile_for
-from ..linears import inlined_parameters, linear_parameters
+from ..linears import linear_parameters, may_inline
 from ..overwritten import saving_copies
 from .effects import between, makers, overwrites, write_nothing
 from .fusion import Finding, Fusion, Scope
@@ -155,7 +155,7 @@ class GatedMul(Fusion):
             if tile or any(map(is_adapted, inside)):
                 if found := replayed_lazily(module, "mlp", grouped, inside, callee, x, tile):
                     output = run_whole_mlp(module, inside, x, *found)
-            elif (parameters := inlined_parameters(module, layers, x)) is not None:
+            elif may_inline(x) and (parameters := linear_parameters(inside, x)) is not None:
                 is_unbiased = parameters[1] is parameters[3] is parameters[5] is None
                 if is_unbiased and (gating := gating_of(callee, x)):
                     output = gated_mlp(gating, x, *parameters[::2])

@@ -17,7 +17,7 @@ from ...ops.projection import has_kernel
 from ...ops.projection.qkv import Rotation, project_qkv
 from ..built_in import is_still
 from ..calls import count_call
-from ..linears import inlined_parameters
+from ..linears import linear_parameters, may_inline
 from .effects import between, has_hooks_inside
 from .fusion import Finding, Fusion, Scope
 from .graph import Node, Path
@@ -78,7 +78,7 @@ class Qkv(Fusion):
         unnormed: Any = (Options(0.0, 0.0, "", 1, rope.interleaved),)
 
         def whole(module: Any, callee: Any, x: Any, shape: Any, tables: Any) -> list[Tensor] | None:
-            parameters = inlined_parameters(module, names[:3], x)
+            parameters = linear_parameters(submodules(module, names[:3]), x) if may_inline(x) else None
             if parameters is None or not _fit(x, shape, tables, parameters) or not has_kernel(x):
                 return None
             if (x.dtype, tables[0].dtype) not in rope.dtypes or not is_still(callee, function, rope):

@@ -119,9 +119,7 @@ def _rehearse(slot: Slot, buffers: Buffers) -> int:
     output = slot.call(inputs, variables)
     used, slot.draws = used_bytes(device) - used, not generator.equal(random_state(device))
     del output
-    counters = [
-        each for record in _records(slot.layer) for each in (record.calls, *record.fallbacks.values())
-    ]
+    counters = _counters(_records(slot.layer))
     before = [dict(each) for each in counters]
     _store(slot, _forward(slot)())
     for counter, old in zip(counters, before, strict=True):
@@ -182,6 +180,10 @@ def _records(layer: nn.Module) -> list[Record]:
     return [record for module in layer.modules() if (record := record_of(module))]
 
 
+def _counters(records: Sequence[Record]) -> list[dict[str, int]]:
+    return [each for record in records for each in (record.calls, *record.fallbacks.values())]
+
+
 @contextmanager
 def _swapped(layer: nn.Module, others: Mapping[int, Tensor]) -> Iterator[None]:
     tables: list[Any] = [own_parameters(module) for module in layer.modules()]
@@ -198,7 +200,7 @@ def _swapped(layer: nn.Module, others: Mapping[int, Tensor]) -> Iterator[None]:
 @contextmanager
 def _undisturbed(device: torch.device, records: list[Record]) -> Iterator[None]:
     """A collection might destroy another graph, which a capture forbids."""
-    counters = [each for record in records for each in (record.calls, *record.fallbacks.values())]
+    counters = _counters(records)
     counts, kinds = [*map(dict, counters)], [{*each.fallbacks} for each in records]
     try:
         with gc_disabled(), drawing_from(random_state(device), device):

@@ -12,7 +12,7 @@ from ..._compat.engine import keeps_graph, wanted_gradients
 from ..._compat.versions import have_changed, version_of
 from ...ops._context import dense
 from ...ops._gradients import autograd_function, pull_back, spread
-from ...ops.projection.grouped import is_plain_backward
+from ...ops.projection.conditions import is_plain_backward
 from ..overwritten import CHANGED
 from . import cuda
 from .calls import emptied, filled

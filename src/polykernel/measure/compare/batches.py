@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...ops.loss.loop import IGNORED
 from .configs import text_config
 from .jobs import PACKED, PADDED
 from .results import Job
 from .tasks import Task
 
-IGNORED = -100
 MASKED_SHARE = 0.15
 
 

@@ -117,9 +117,7 @@ class _AdaptedLoop(ChunkLoop):
         self._all_needs, self.losses = needs, x.new_empty(count, dtype=torch.float32)
         self._d_rows = term.rows.new_empty(term.rows.shape if needs[3] else 0)
         self._d_columns = x.new_zeros(term.columns.shape if needs[4] else 0, dtype=torch.float32)
-        workspace = default_workspace(Head(x, call.linear_weight, None), falls_back) // (
-            WIDENED_SHARE if is_wider else 1
-        )
+        workspace = default_workspace(call.head, falls_back) // (WIDENED_SHARE if is_wider else 1)
         head_needs, shape = HeadNeeds(*needs[:3]), call.linear_weight.shape
         gathers = call.kept is not None
         chunks = plan_loop(

@@ -39,6 +39,11 @@ def has_kernel(x: Tensor) -> bool:
     return bool(_SERVED[key] and x.numel())
 
 
+def is_plain_backward(grads: Sequence[Any]) -> bool:
+    """Whether nothing differentiates, batches or traces this backward."""
+    return runs_directly(grads) and not needs_reference_backward(grads)
+
+
 def is_ordinary_backward(tensors: Sequence[Any]) -> bool:
-    """Whether nothing differentiates, batches, traces or casts this backward."""
-    return runs_directly(tensors) and not (needs_reference_backward(tensors) or may_autocast())
+    """Whether autocast is off too."""
+    return is_plain_backward(tensors) and not may_autocast()

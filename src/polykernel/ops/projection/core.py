@@ -113,10 +113,7 @@ class Group:
         if not self.has_dropout:
             return [None] * len(self._stacks)
         shape = rows, self.layers[0].weight.shape[1]
-        return [
-            like.new_empty(shape, dtype=torch.bool).bernoulli_(1 - stack.dropout) if stack.dropout else None
-            for stack in self._stacks
-        ]
+        return [dropout_mask(like, shape, stack.dropout) if stack.dropout else None for stack in self._stacks]
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         return self._weights[0].new_zeros(shape, dtype=self.dtype)
@@ -251,6 +248,10 @@ class Group:
         for grad, layer in zip(grads, self.layers, strict=True):
             if grad is not None:
                 yield grad, self._dense(layer.weight)
+
+
+def dropout_mask(like: Tensor, shape: Sequence[int], dropout: float) -> Tensor:
+    return like.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout)
 
 
 def _kept(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -13,8 +13,9 @@ from torch import Tensor, is_grad_enabled, no_grad
 from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.engine import keeps_graph, wanted_gradients
 from ..._compat.unused_outputs import pass_over_unused
-from .._context import dense, needs_reference_backward, runs_directly
+from .._context import dense
 from .._gradients import autograd_function, pull_back, spread
+from .conditions import is_plain_backward
 from .core import Group, Masks
 from .linear import rows_of
 
@@ -57,11 +58,6 @@ def let_go(ctx: Any) -> None:
         group.release()
     if not keeps_graph():
         ctx.groups = ctx.mlp = None
-
-
-def is_plain_backward(grads: Sequence[Any]) -> bool:
-    """Whether nothing differentiates, batches or traces it."""
-    return runs_directly(grads) and not needs_reference_backward(grads)
 
 
 def _forward(ctx: Any, x: Tensor, group: Group, later: Later, *_: Any) -> tuple[Tensor, ...]:

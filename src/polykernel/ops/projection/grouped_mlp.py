@@ -15,8 +15,9 @@ from ..._compat.engine import wanted_gradients
 from .._context import dense
 from .._gradients import autograd_function
 from ..activation.gating import Gating
+from .conditions import is_plain_backward
 from .core import Group, Masks
-from .grouped import Later, by_reference, finished, hold, is_plain_backward, let_go, start
+from .grouped import Later, by_reference, finished, hold, let_go, start
 from .linear import rows_of
 
 
