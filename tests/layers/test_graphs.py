@@ -196,6 +196,16 @@ def test_they_go_when_the_weights_leave(place, target):
     assert graphs() is None
 
 
+def test_only_a_larger_evaluation_gets_their_memory(place):
+    model, _ = captured(place)
+    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs)
+    with torch.no_grad():
+        model.eval()(**tokens(place))
+        assert graphs() is not None
+        model(**tokens(place, length=20))
+    assert graphs() is None
+
+
 def test_they_outlast_other_graphs_and_the_workspaces_of_cublas(place):
     if place.type == "cpu":
         pytest.skip("needs CUDA")

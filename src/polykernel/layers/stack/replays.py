@@ -23,7 +23,7 @@ from ...recognize.formulas import Refusal
 from ..calls import replayed_lazily
 from ..padding.copies import has_users_code
 from ..recomputation import PASS
-from ..record import Outcome, Record
+from ..record import Outcome, Record, record_of
 from . import cuda
 from .calls import Form, form_of
 from .capture import Buffers, Slot, capture, homes_of_variables
@@ -33,6 +33,7 @@ from .snapshot import Names, State, process_settings
 
 KIND = "cuda_graph"
 _ENTRY = Outcome(KIND, True, "for training calls that repeat while the device waits for the host")
+_FIRST_OF = "first layer of"  # Among its resources, the `Replays` whose graphs begin with it.
 _CHANGED = "the call or a setting differed from the capture's"
 # Alike calls before the first capture. Each further one needs four times as many, so that few are wasted.
 REPEATS, _BACK_OFF = 3, 4
@@ -87,8 +88,6 @@ class _Call:
     def route(self, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Graphs, int] | None:
         """The graphs that serve this layer's call, and its place among them."""
         self.seen += 1
-        if self.seen == 1 and self.kept.graphs and _is_larger(args, self.kept.graphs):
-            self.kept.graphs = None  # This call may need their memory.
         if self.seen > 1 and not self.is_served:
             return None
         if self.seen == max(len(self.layers) - _LAG, 1) and not self.graphs and self.is_served:
@@ -161,6 +160,7 @@ class _Call:
             # The graphs go when the weights leave the device, as in `model.cpu()`.
             weight = next(slots[0].layer.parameters())
             kept.witness = ref(weight.untyped_storage(), partial(_drop_graphs, ref(kept)))
+            vars(slots[0].layer)["_polykernel"].resources[_FIRST_OF] = ref(kept)
             kept.names = Names(
                 self.trace.functions, (each for slot in slots for each in slot.layer.modules())
             )
@@ -191,7 +191,11 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
     """It goes inside the layer's checkpoint, whose recomputation so takes the same way."""
 
     def replayed(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not is_grad_enabled():
+        if is_compiling():
+            return forward(self, *args, **kwargs)
+        if (record := record_of(self)) is not None and record.resources:  # The proof's twin has no record.
+            _make_room(record.resources, args)
+        if not is_grad_enabled():
             return forward(self, *args, **kwargs)
         if (found := replayed_lazily(self, KIND, _route, self, args, kwargs)) is not None:
             return replay(*found, form_of(args, kwargs, False)[1])
@@ -207,8 +211,12 @@ def _route(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Graphs, int] | Non
     return None if call is None or layer not in call.layers else call.route(layer, args, kwargs)
 
 
-def _is_larger(args: Any, graphs: Graphs) -> bool:
-    return bool(args) and isinstance(args[0], Tensor) and args[0].numel() > graphs.slots[0].inputs[0].numel()
+def _make_room(resources: dict[Any, Any], args: Any) -> None:
+    """A larger call may need the graphs' memory, in evaluation too."""
+    kept = resources[_FIRST_OF]() if _FIRST_OF in resources else None
+    if kept and kept.graphs and args and isinstance(args[0], Tensor):
+        is_larger = args[0].numel() > kept.graphs.slots[0].inputs[0].numel()
+        kept.graphs = None if is_larger else kept.graphs
 
 
 def _form_of(args: Any, kwargs: Any) -> tuple[Form, list[Tensor]]:
