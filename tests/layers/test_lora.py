@@ -13,6 +13,7 @@ import torch
 from layers.adapters import adapted, checkpointed, lora_twins, tokens
 from layers.batches import assert_close, assert_same_step, counts, padded, reasons, stepped
 from layers.models import causal_lm
+from layers.test_projections import nodes
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -370,6 +371,22 @@ def test_a_restored_layer_stays_so(native_device):
     polykernel.restore(ours.model.model.layers[0].mlp.up_proj)
     stepped(ours, tokens(native_device))
     assert len(linear_entries(ours)) == 13
+
+
+def test_projections_share_their_nodes(native_device):
+    model, _ = lora_twins(causal_lm("llama", layers=1), native_device)
+    model.enable_input_require_grads()
+    names = [type(node).__name__ for node in nodes(model(**tokens(native_device)).loss)]
+    assert (names.count("GroupedProjectionBackward"), names.count("GroupedMlpBackward")) == (2, 1)
+
+
+@pytest.mark.parametrize(("rank", "products"), [(1, 4), (4, 4 + 3 + 1)])
+def test_only_large_products_are_made_again(native_device, rank, products, monkeypatch):
+    model, _ = lora_twins(causal_lm("llama", layers=1, hidden_size=96), native_device, r=rank)
+    made, narrow = [], Group.narrow
+    monkeypatch.setattr(Group, "narrow", lambda *args, **kw: made.append(narrow(*args, **kw)) or made[-1])
+    stepped(checkpointed(model), tokens(native_device))
+    assert len({id(each) for each in made}) == products
 
 
 def test_generate(native_device):

@@ -18,6 +18,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import polykernel
+from polykernel.layers.attention.packing import Packing
 from polykernel.layers.padding import decision
 
 transformers = pytest.importorskip("transformers")
@@ -67,6 +68,20 @@ def test_only_some_layers_are_checkpointed(native_device, right, reentrant):
             layer.gradient_checkpointing = False
     assert_same_step(models, {**right, "use_cache": False})
     assert counts(models[0], "padding") == (1, 0)
+
+
+@pytest.mark.parametrize(("unpad", "gathers"), [(None, 1), (True, 3)])
+def test_a_layer_takes_the_packed_output_where_nobody_could_tell(
+    native_device, right, unpad, gathers, monkeypatch
+):
+    model = polykernel.kernelize(causal_lm("llama", layers=3).to(native_device).train(), unpad=unpad)
+    model(**right, use_cache=False)  # The proof packs too.
+    widths, pack = [], Packing.pack
+    monkeypatch.setattr(
+        Packing, "pack", lambda self, x, *axis: widths.append(x.shape[2:]) or pack(self, x, *axis)
+    )
+    model(**right, use_cache=False)
+    assert widths.count((32,)) == gathers
 
 
 def test_a_step_agrees_on_every_backend(device):

@@ -57,7 +57,7 @@ def test_upstream_gradients_of_any_layout(device, entry, layout):
 @pytest.mark.parametrize("special", [float("nan"), float("inf"), -float("inf"), 1e15, -1e15, 0.0], ids=str)
 @entries_that(lambda entry: variables(first_call(entry, torch.device("cpu")).args))
 def test_special_values_spread_as_in_pytorch(device, entry, special):
-    if entry.name in ON_TORCHS_KERNELS and device.type != "cpu" and math.isinf(special):
+    if entry.name in ON_TORCHS_KERNELS and device.type != "cpu" and special == -math.inf:
         pytest.skip("for an infinite score, SDPA's own kernels differ in giving NaN or zeros")
     function, reference, args = first_call(entry, device)
     first = variables(args)[0]
