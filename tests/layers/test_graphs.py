@@ -67,6 +67,7 @@ def place(native_device, monkeypatch):
         monkeypatch.setattr(cuda, "_generator", lambda _: torch.default_generator)
         monkeypatch.setattr(capture, "Recorder", type("Recorder", (), {"recording": taping}))
         monkeypatch.setattr(capture, "side_stream", nullcontext)
+        monkeypatch.setattr(capture, "borrowed", alias)
         monkeypatch.setattr(capture, "free_bytes", lambda _: 2**40)
         monkeypatch.setattr(capture, "used_bytes", lambda _: 0)
     elif not cuda.has_graphs(native_device):
@@ -145,6 +146,23 @@ def test_several_forwards_and_backwards_in_any_order(place, checkpoints):
         results.append(gradients(model))
     assert_close(*results)
     assert counts(models[0], "cuda_graph") == (4, 0)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_other_positions_in_each_call(place, checkpoints):
+    """The graphs load the rotary tables only when they are not those of the last replay."""
+    results = []
+    for model in (models := captured(place, checkpoints=checkpoints)):
+        rotary = model.model.rotary_emb
+        model.zero_grad()
+        first = model(**tokens(place)).loss
+        rotary.inv_freq = rotary.inv_freq * 3
+        second = model(**tokens(place)).loss
+        rotary.register_forward_hook(lambda _, __, tables: tuple(x.roll(1, 1).flip(1) for x in tables))
+        (first + 2 * second + 3 * model(**tokens(place)).loss).backward()
+        results.append(gradients(model))
+    assert_close(*results)
+    assert counts(models[0], "cuda_graph") == (3, 0)
 
 
 def test_outputs_and_gradients_outlast_later_steps(place):

@@ -15,6 +15,7 @@ from layers.batches import assert_close, assert_same_step, counts, padded, reaso
 from layers.models import causal_lm
 from layers.test_projections import nodes
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import polykernel
@@ -298,10 +299,13 @@ def test_a_weight_that_changes_before_backward_raises(native_device):
 
 def test_a_kept_loss_keeps_no_copy_of_the_adapters(native_device, monkeypatch):
     model = checkpointed(lora_twins(causal_lm("llama").bfloat16(), native_device)[0])
-    copies, cast = [], Group._cast
-    monkeypatch.setattr(
-        Group, "_cast", lambda group: copies.append(weakref.ref((made := cast(group))[0][0])) or made
-    )
+    copies, write = [], Group.write
+
+    def writing(group, *args):
+        write(group, *args)
+        copies.append(weakref.ref(tree_leaves(group.products.copies)[0]))
+
+    monkeypatch.setattr(Group, "write", writing)
     gc.disable()
     try:
         loss = model(**tokens(native_device)).loss

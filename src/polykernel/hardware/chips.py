@@ -38,6 +38,17 @@ class GroupedGemmTiles:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdapterTiles:
+    """For LoRA's kernels at rank 16, which is their `depth`. The defaults fit 32 KiB of shared memory."""
+
+    shrink: GemmTile = GemmTile(rows=64, cols=64, depth=16, stages=2, warps=4)
+    expand: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=1, warps=4)
+    outer: GemmTile = GemmTile(rows=64, cols=64, depth=16, stages=2, warps=4)
+    gate: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=2, warps=4)
+    gate_backward: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=2, warps=4)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Chip:
     """A description of one accelerator. Kernels see a chip only through plans made from this."""
 
@@ -72,6 +83,8 @@ class Chip:
     gemm_tile: GemmTile | None = None
     """Only where Triton's GEMM is known to keep up with the vendor's BLAS."""
     grouped: GroupedGemmTiles = GroupedGemmTiles()
+    adapter_tiles: AdapterTiles | None = AdapterTiles()
+    """None where torch's GEMMs make the adapters' products."""
 
     def __post_init__(self) -> None:
         for name in _COUNTS:

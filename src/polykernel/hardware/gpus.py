@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .chips import KIB, MAX_TILES, Chip, GemmTile, GroupedGemmTiles
+from .chips import KIB, MAX_TILES, AdapterTiles, Chip, GemmTile, GroupedGemmTiles
 
 # Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
 HOPPER_TILE = GemmTile(rows=128, cols=256, depth=64, stages=4, warps=8)
@@ -18,6 +18,13 @@ HOPPER_GROUPED = GroupedGemmTiles(
     ),
     decodes_in_bf16=True,
     blas_rows=256,
+)
+HOPPER_ADAPTERS = AdapterTiles(
+    shrink=GemmTile(rows=64, cols=128, depth=16, stages=3, warps=4),
+    expand=GemmTile(rows=64, cols=128, depth=16, stages=1, warps=4),
+    outer=GemmTile(rows=128, cols=64, depth=16, stages=4, warps=4),
+    gate=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
+    gate_backward=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
 )
 # Before Ampere, Triton multiplies without tensor cores, and holds a whole K step in registers.
 FIRST_WITH_MMA = 80
@@ -41,6 +48,7 @@ FEWER_THAN_2_32_THREADS = 2**22 - 1  # AMD and Intel limit a launch's threads, n
 
 def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Chip:
     grouped = FMA_GROUPED if capability < FIRST_WITH_MMA else GroupedGemmTiles()
+    adapters = None if capability < FIRST_WITH_MMA else AdapterTiles()
     return Chip(
         name=name,
         vendor="nvidia",
@@ -55,6 +63,7 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         prefetch_bytes=shared_bytes * 3 // 4,  # Reductions need some of it too.
         gemm_tile=HOPPER_TILE if capability == 90 else None,
         grouped=HOPPER_GROUPED if capability == 90 else grouped,
+        adapter_tiles=HOPPER_ADAPTERS if capability == 90 else adapters,
     )
 
 

@@ -124,6 +124,14 @@ def plan_grouped(
     return replace(gemm, cols=cols, depth=max(gemm.depth, least, full_loads))
 
 
+def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) -> GemmTile:
+    """Its `depth` is the rank, padded. Sums of a higher rank take more registers, and so fewer columns."""
+    gemm: GemmTile = getattr(chip.adapter_tiles, kernel)
+    depth = max(gemm.depth, ceil_power_of_two(rank))
+    is_crowded = depth > gemm.depth or has_mask if kernel == "gate_backward" else depth > 2 * gemm.depth
+    return replace(gemm, depth=depth, cols=gemm.cols // 2 if is_crowded else gemm.cols)
+
+
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:
     """How many programs to start for `tiles` tiles. Each program loops over its share.
 

@@ -15,8 +15,12 @@ from ..hardware.vendors import override_chip
 from ..ops._plans import forget_plans
 from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import CATALOGUE, Maker
+from ..ops.lora import Adapter
 from ..ops.norm.residual import rms_norm_and_input
 from ..ops.projection import project_gated
+from ..ops.projection.core import Group, Linear
+from ..ops.projection.grouped import project_group
+from ..ops.projection.grouped_mlp import Mlp, can_fuse, run_mlp
 from .accuracy import run
 from .devices import DTYPES
 from .errors import MeasureError, require
@@ -91,7 +95,26 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
         if name == "swiglu":
             weight = make(8, sample.args[0].shape[-1])
             yield f"{workload.shape}, projected", partial(run, _project, (*sample.args, weight), make=make)
+    for rank, dropout in ((16, 0.0), (8, 0.1), (64, 0.0)) if name == "swiglu" else ():
+        yield f"LoRA of rank {rank}, dropout {dropout}", partial(_adapted, make, rank, dropout)
 
 
 def _project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor | None:
     return project_gated(SPLIT["silu"], (gate, up), weight, None)
+
+
+def _adapted(make: Maker, rank: int, dropout: float) -> None:
+    """Llama 3 8B's Q, K and V, and its MLP."""
+
+    def group(width: int, *heights: int) -> Group:
+        factors = (
+            [make(*shape, dtype=torch.float32) for shape in ((rank, width), (n, rank))] for n in heights
+        )
+        adapters = (Adapter(down.requires_grad_(), up, None, 2.0, dropout) for down, up in factors)
+        return Group(
+            [Linear(make(len(each.up), width), None, (each,)) for each in adapters], make.dtype, META
+        )
+
+    first, last, x = group(4096, 14336, 14336), group(14336, 4096), make(4096, 4096)
+    run(partial(project_group, group(4096, 4096, 1024, 1024)), [x], make=make)
+    run(partial(run_mlp, Mlp(first, SPLIT["silu"], last, is_fused=can_fuse(first, last))), [x], make=make)

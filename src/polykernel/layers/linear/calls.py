@@ -14,9 +14,10 @@ from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modes import in_func_transform
 from ..._compat.unused_outputs import has_gradient_hooks
 from ...ops.activation.gating import Gating
-from ...ops.projection.core import Group, dropout_mask
+from ...ops.lora import dropout_mask
+from ...ops.projection.core import Group
 from ...ops.projection.grouped import project_group
-from ...ops.projection.grouped_mlp import Mlp, run_mlp
+from ...ops.projection.grouped_mlp import Mlp, can_fuse, run_mlp
 from ..calls import count_call, count_fallback, replayed_lazily
 from ..overwritten import saving_copies
 from .groups import KIND, NOT_READY, TRACED, Call, call_of, is_adapted, why_no_gain, why_not_inlined
@@ -134,7 +135,7 @@ def mlp_of(layers: Sequence[Any], x: Any, gating: Gating, tile: int) -> tuple[Ml
         return None
     if not tile and why_no_gain(first.group, x) and why_no_gain(last.group, x):
         return None
-    return Mlp(first.group, gating, last.group, tile), last.result_dtype
+    return Mlp(first.group, gating, last.group, tile, can_fuse(first.group, last.group)), last.result_dtype
 
 
 def run_whole_mlp(module: nn.Module, layers: Sequence[Any], x: Tensor, mlp: Mlp, dtype: Any) -> Tensor:

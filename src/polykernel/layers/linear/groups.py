@@ -80,13 +80,13 @@ def call_of(layers: Sequence[Any], x: Tensor, *, is_inside: bool = False) -> Cal
     if len(dtypes) > 1:
         return _DTYPES
     ((dtype, result_dtype),) = dtypes
-    return Call(Group(linears, dtype), result_dtype)
+    return Call(Group(linears, dtype, x.device), result_dtype)
 
 
 def why_no_gain(group: Group, x: Tensor) -> str | None:
     """Dropout always runs ours: both passes of a reentrant checkpoint must draw the same numbers."""
     if group.is_dense:
-        return None if group.stack_count else _NO_ADAPTER
+        return None if group.members else _NO_ADAPTER
     is_decoding = not (is_grad_enabled() or group.has_dropout) and x.numel() < _FEW_ROWS * x.shape[-1]
     return _DECODING if is_decoding else None
 

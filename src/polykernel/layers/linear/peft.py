@@ -9,7 +9,7 @@ from torch import nn
 from ..._compat.adapters import adapters_switched_on
 from ..._compat.modules import are_linears, bare_copy, children, has_hooks, own_parameters
 from ..._compat.subclasses import isolated
-from ...ops.projection.core import Adapter
+from ...ops.lora import Adapter
 from ...runtime.program import PLAIN_TENSORS
 
 _CLASSES = {"peft.tuners.lora.layer": "Linear", "peft.tuners.lora.bnb": "Linear4bit"}

@@ -11,8 +11,8 @@ from torch.nn import functional
 from ..._compat.adapters import adapters_switched_on
 from ..._compat.modules import bare_copy, children, has_hooks, own_parameters
 from ..._compat.subclasses import isolated
+from ...ops.lora import Adapter
 from ...ops.loss.term import Term
-from ...ops.projection.core import Adapter
 from ...runtime.program import PLAIN_TENSORS
 from ..linear.peft import is_lora, lora_parts
 

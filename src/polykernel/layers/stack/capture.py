@@ -1,13 +1,14 @@
 """Capturing each layer's forward and backward as two CUDA graphs.
 
-All graphs share one pool, and the buffers through which tensors enter and leave. So a graph may overwrite the
-saved activations of the layers after its own, and a backward those of its own too.
+All graphs share one pool, and the buffers through which tensors enter. So a graph may overwrite the saved
+activations of the layers after its own, and a backward those of its own too. Its results stay in the pool, and
+are copied out before another graph runs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ...recognize.formulas import Refusal
 from ...runtime.collector import gc_disabled
 from ..record import Record, record_of
 from .calls import Form, emptied, layouts_in
-from .cuda import Recorder, drawing_from, free_bytes, random_state, side_stream, used_bytes
+from .cuda import Recorder, borrowed, drawing_from, free_bytes, random_state, side_stream, used_bytes
 from .purity import OnDeviceOnly
 from .snapshot import State
 
@@ -40,15 +41,20 @@ class Slot:
     state: State
     inputs: list[Tensor]
     homes: list[tuple[Mapping[str, Any], str]]  # Of the variables, which the slot must not keep alive.
-    output: Any = None
+    output: Any = None  # As the gradients, it does not own its memory.
     result: Any = None  # What the layer returns, `emptied`.
     d_output: Any = None
     d_inputs: list[Tensor | None] = field(default_factory=list)
-    # For each dtype, the gradients of its variables end to end, and those variables' indices.
-    d_variables: list[tuple[Tensor, list[int]]] = field(default_factory=list)
+    # For each dtype, the flat gradients of its variables, and those variables' indices.
+    d_variables: list[tuple[list[Tensor], list[int]]] = field(default_factory=list)
     graphs: list[Any] = field(default_factory=list)
     draws: bool = False
     counts: list[tuple[dict[str, int], str, int]] = field(default_factory=list)  # Of the report, in a call.
+
+    @cached_property
+    def constants(self) -> list[int]:
+        """The places of the inputs after the hidden state that have no gradient."""
+        return [i for i, each in enumerate(layouts_in(self.form.values)) if i and not each.requires_grad]
 
     @property
     def variables(self) -> list[nn.Parameter]:
@@ -88,10 +94,15 @@ def capture(slots: Sequence[Slot], buffers: Buffers) -> None:
         recorder, backwards = Recorder(), []
         for slot in slots:
             with recorder.recording(slot.graphs):
-                backwards.append(_forward(slot))
+                output, backward = _forward(slot)
+            slot.output = borrowed(output)
+            backwards.append(backward)
+            del output, backward
         for slot in reversed(slots):
             with recorder.recording(slot.graphs):
-                _store(slot, backwards.pop()())
+                gradients = backwards.pop()()
+            _note(slot, [*map(borrowed, gradients)])
+            del gradients
 
 
 def _rehearse(slot: Slot, buffers: Buffers) -> int:
@@ -105,23 +116,16 @@ def _rehearse(slot: Slot, buffers: Buffers) -> int:
             raise Refusal("its layers return more than a hidden state with a gradient")
         if not leaves_of(outputs[0]) <= {*map(id, inputs), *map(id, variables)}:
             raise Refusal("a layer trains a tensor that is not among its parameters")
-        slot.output, slot.d_output = (buffers.get(role, outputs[0].shape, outputs[0].dtype) for role in "od")
+        slot.d_output = buffers.get("d", outputs[0].shape, outputs[0].dtype)
         if any(each is None for each in _gradients(slot, outputs.pop(), [*inputs, *variables])):
             raise Refusal("a layer has an input or a weight that gets no gradient")
-    for place, x in enumerate(inputs):
-        slot.d_inputs.append(buffers.get(("d", place), x.shape, x.dtype) if x.requires_grad else None)
-    for dtype in dict.fromkeys(each.dtype for each in variables):
-        places = [place for place, each in enumerate(variables) if each.dtype is dtype]
-        slot.d_variables.append(
-            (buffers.get("w", [sum(variables[i].numel() for i in places)], dtype), places)
-        )
     used, generator = used_bytes(device), random_state(device)
     output = slot.call(inputs, variables)
     used, slot.draws = used_bytes(device) - used, not generator.equal(random_state(device))
     del output
     counters = _counters(_records(slot.layer))
     before = [dict(each) for each in counters]
-    _store(slot, _forward(slot)())
+    _forward(slot)[1]()
     for counter, old in zip(counters, before, strict=True):
         slot.counts += [
             (counter, key, n - old.get(key, 0)) for key, n in counter.items() if n != old.get(key, 0)
@@ -136,8 +140,8 @@ def _leaves(slot: Slot) -> tuple[list[Tensor], list[Tensor]]:
     return inputs, [nn.Parameter(each.detach()) for each in slot.variables]
 
 
-def _forward(slot: Slot) -> Callable[[], Sequence[Tensor]]:
-    """Gives the backward."""
+def _forward(slot: Slot) -> tuple[Tensor, Callable[[], Sequence[Tensor]]]:
+    """Gives the output and the backward."""
     (inputs, variables), outputs = _leaves(slot), list[Tensor]()
     run = partial(slot.call, inputs, variables)
     # At each replay of its backward, the generator is set back as it was in forward.
@@ -145,24 +149,25 @@ def _forward(slot: Slot) -> Callable[[], Sequence[Tensor]]:
     emptied(
         checkpoint(run, use_reentrant=False, preserve_rng_state=False) if is_checkpointed else run(), outputs
     )
-    slot.output.copy_(outputs[0].detach())
     # Backward needs only the output's node, and its memory can serve the next layer.
-    edge = torch.autograd.graph.get_gradient_edge(outputs.pop())
-    return partial(_gradients, slot, edge, [*inputs, *variables])
+    edge = torch.autograd.graph.get_gradient_edge(outputs[0])
+    return outputs[0].detach(), partial(_gradients, slot, edge, [*inputs, *variables])
 
 
 def _gradients(slot: Slot, output: Any, leaves: list[Tensor]) -> Sequence[Tensor]:
-    with torch.autocast(slot.output.device.type, enabled=False):
+    with torch.autocast(slot.d_output.device.type, enabled=False):
         wanted = [each for each in leaves if each.requires_grad]
-        return torch.autograd.grad([output], wanted, [slot.d_output], allow_unused=True)
+        found = torch.autograd.grad([output], wanted, [slot.d_output], allow_unused=True)
+        return [each if each is None else each.contiguous() for each in found]
 
 
-def _store(slot: Slot, gradients: Sequence[Tensor]) -> None:
-    targets = [each for each in slot.d_inputs if each is not None]
-    for target, gradient in zip(targets, gradients, strict=False):
-        target.copy_(gradient)
-    for flat, places in slot.d_variables:
-        torch.cat([gradients[len(targets) + place].reshape(-1) for place in places], out=flat)
+def _note(slot: Slot, gradients: list[Tensor]) -> None:
+    slot.d_inputs = [
+        gradients.pop(0) if each.requires_grad else None for each in layouts_in(slot.form.values)
+    ]
+    for dtype in dict.fromkeys(each.dtype for each in gradients):
+        places = [place for place, each in enumerate(gradients) if each.dtype is dtype]
+        slot.d_variables.append(([gradients[place].view(-1) for place in places], places))
 
 
 def homes_of_variables(layer: nn.Module) -> list[tuple[Mapping[str, Any], str]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -76,6 +77,13 @@ def _workspace_recorder(_: torch.device) -> Recorder:
 def _stream(device: torch.device) -> Any:
     """One for all captures, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)
+
+
+def borrowed(x: Tensor) -> Tensor:
+    """A contiguous tensor's memory, which the pool may give to later graphs too."""
+    layout = {"shape": (x.nbytes,), "typestr": "|u1", "data": (x.data_ptr(), False), "version": 2}
+    octets = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=x.device)
+    return octets.view(x.dtype).view(x.shape)
 
 
 def mark(device: torch.device) -> Any:

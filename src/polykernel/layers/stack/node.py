@@ -26,13 +26,28 @@ class Graphs:
         self.slots, self.places = slots, {slot.layer: place for place, slot in enumerate(slots)}
         self.owners: list[object] = [None] * len(slots)
         """For each layer, the call whose activations the pool has."""
+        self.copies: dict[int, tuple[Tensor, object, Tensor]] = {}
+        """By id, the latest call's tensors that layers share, each with its version and a copy."""
+        self.loaded: dict[int, Tensor] = {}
+        """By the id of a buffer, the copy whose values it has."""
+
+    def copy_of(self, x: Tensor, *, keeps: bool) -> Tensor:
+        """The layer itself may not save its positions, which the caller may then overwrite."""
+        if (known := self.copies.get(id(x))) is not None and known[1] == version_of(x):
+            return known[2]
+        copy = x.clone()
+        if keeps and not x.is_inference():
+            self.copies[id(x)] = x, version_of(x), copy
+        return copy
 
     def overwrite_from(self, place: int) -> None:
         self.owners[place:] = [None] * (len(self.slots) - place)
 
 
-def replay(graphs: Graphs, place: int, tensors: list[Tensor]) -> Any:
+def replay(graphs: Graphs, place: int, tensors: list[Tensor], *, is_forward: bool) -> Any:
     slot = graphs.slots[place]
+    for each in slot.constants:
+        tensors[each] = graphs.copy_of(tensors[each], keeps=is_forward)
     # In a checkpoint's recomputation this saves the inputs, and goes no further.
     output = _apply(graphs, place, owner := object(), *tensors, *slot.variables)
     with torch.no_grad():
@@ -44,21 +59,24 @@ def replay(graphs: Graphs, place: int, tensors: list[Tensor]) -> Any:
 
 
 def _run_forward(graphs: Graphs, place: int, owner: object, inputs: Sequence[Tensor]) -> None:
-    _load(slot := graphs.slots[place], inputs)
+    _load(graphs, slot := graphs.slots[place], inputs)
     graphs.overwrite_from(place)
     slot.graphs[0].replay()
     graphs.owners[place] = owner
 
 
-def _load(slot: Slot, inputs: Sequence[Tensor]) -> None:
-    for buffer, x in zip(slot.inputs, inputs, strict=True):
-        buffer.copy_(x)
+def _load(graphs: Graphs, slot: Slot, inputs: Sequence[Tensor]) -> None:
+    for place, (buffer, x) in enumerate(zip(slot.inputs, inputs, strict=True)):
+        # A checkpoint gives a saved tensor back as another object.
+        if (loaded := graphs.loaded.pop(id(buffer), None)) is None or loaded.data_ptr() != x.data_ptr():
+            buffer.copy_(x)
+        if place in slot.constants:
+            graphs.loaded[id(buffer)] = x
 
 
 def _forward(ctx: Any, graphs: Graphs, place: int, owner: object, *tensors: Tensor) -> Tensor:
     slot, ctx.call = graphs.slots[place], (graphs, place, owner)
-    # The layer itself may not save its positions, which the caller may then overwrite.
-    ctx.save_for_backward(*(x if x.is_floating_point() else x.clone() for x in tensors[: len(slot.inputs)]))
+    ctx.save_for_backward(*tensors[: len(slot.inputs)])
     ctx.random_state = cuda.random_state(slot.output.device) if slot.draws else None
     ctx.versions = None if slot.form.is_checkpointed else [*map(version_of, slot.variables)]
     return torch.empty_like(slot.output)
@@ -78,7 +96,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             found = pull_back(partial(_by_python, slot), [*inputs, *variables], needs, grad)
         return None, None, None, *spread(found, needs)
     if graphs.owners[place] is owner:
-        _load(slot, inputs)
+        _load(graphs, slot, inputs)
     else:  # Another forward has come between, or this is a second backward.
         with drawing():
             _run_forward(graphs, place, owner, inputs)
@@ -87,8 +105,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     with drawing():
         slot.graphs[1].replay()
     d_variables: list[Any] = [None] * len(variables)
-    for flat, places in slot.d_variables:
-        parts = flat.clone().split_with_sizes([variables[each].numel() for each in places])
+    for flats, places in slot.d_variables:
+        parts = torch.cat(flats).split_with_sizes([*map(Tensor.numel, flats)])
         for each, part in zip(places, parts, strict=True):
             d_variables[each] = part.view_as(variables[each])
     return None, None, None, *(each if each is None else each.clone() for each in slot.d_inputs), *d_variables

@@ -19,6 +19,7 @@ from ..._compat.modes import has_function_modes, intercepted
 from ..._compat.modules import hooks_of, is_compiled, is_watched
 from ..._compat.parallel import FSDP_MANAGED
 from ...ops._context import may_wait
+from ...ops._plans import tensors_in
 from ...recognize.formulas import Refusal
 from ..calls import replayed_lazily
 from ..padding.copies import has_users_code
@@ -82,6 +83,7 @@ class _Call:
         if kept.graphs and kept.names and form == kept.graphs.slots[0].form:
             is_current = kept.settings == process_settings(x.device) and kept.names.hold()
             self.graphs = kept.graphs if is_current else None
+            kept.graphs.copies.clear()
         if not self.graphs and kept.repeats >= kept.needed and kept.was_waiting and not sys.getprofile():
             self.slots, self.buffers = [], Buffers(x.device)
 
@@ -198,7 +200,8 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
         if not is_grad_enabled():
             return forward(self, *args, **kwargs)
         if (found := replayed_lazily(self, KIND, _route, self, args, kwargs)) is not None:
-            return replay(*found, form_of(args, kwargs, False)[1])
+            tensors = [*tensors_in((*args, *kwargs.values()))]
+            return replay(*found, tensors, is_forward=_CURRENT.call is not None)
         if (call := _CURRENT.call) is not None and call.slots is not None and self in call.layers:
             return call.traced(forward, self, args, kwargs)
         return forward(self, *args, **kwargs)

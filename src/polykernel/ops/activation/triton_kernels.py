@@ -29,7 +29,7 @@ def _logistic(x: tl.tensor, u: tl.tensor, du: tl.tensor, EXACT: tl.constexpr):  
 
 
 @triton.jit
-def _activate(x: tl.tensor, threshold: tl.tensor, FUNCTION: tl.constexpr, EXACT: tl.constexpr):  # type: ignore[no-untyped-def]
+def activate(x: tl.tensor, threshold: tl.tensor, FUNCTION: tl.constexpr, EXACT: tl.constexpr):  # type: ignore[no-untyped-def]
     """The activation and its slope. EXACT repeats eager's operations in eager's order."""
     if FUNCTION == "silu":
         value, slope = _logistic(x, x, 1.0, EXACT)
@@ -102,7 +102,7 @@ def activation_forward(
         x = load_tile(gate, tl.cast(gate_stride, tl.int64) * VECTOR, row, col, mask)
         if up is not None:
             factor = load_tile(up, tl.cast(up_stride, tl.int64) * VECTOR, row, col, mask)
-        value, _ = _activate(x, threshold, FUNCTION, EXACT)
+        value, _ = activate(x, threshold, FUNCTION, EXACT)
         if up is not None:
             value = round_to(value, gate) * factor
         store_tile(out, tl.cast(out_stride, tl.int64) * VECTOR, row, col, mask, value)
@@ -143,7 +143,7 @@ def activation_backward(
         if up is not None:
             factor = load_tile(up, tl.cast(up_stride, tl.int64) * VECTOR, row, col, mask)
             d_value = round_to(upstream * factor, gate)
-        value, slope = _activate(x, threshold, FUNCTION, EXACT)
+        value, slope = activate(x, threshold, FUNCTION, EXACT)
         if out is not None:
             result = round_to(value, gate) * factor
             store_tile(out, tl.cast(out_stride, tl.int64) * VECTOR, row, col, mask, result)

@@ -15,8 +15,9 @@ from ..._compat.engine import keeps_graph, wanted_gradients
 from ..._compat.unused_outputs import pass_over_unused
 from .._context import dense
 from .._gradients import autograd_function, pull_back, spread
+from ..lora import Masks
 from .conditions import is_plain_backward
-from .core import Group, Masks
+from .core import Group
 from .linear import rows_of
 
 Later = list[Callable[[], None]]
@@ -38,11 +39,17 @@ def finished(result: Any, later: Later) -> Any:
     return result
 
 
-def start(group: Group, x: Tensor) -> tuple[list[Tensor], list[Any], Callable[[], None]]:
+def start(
+    group: Group, x: Tensor, *, with_adapters: bool = True
+) -> tuple[list[Tensor], list[Any], Callable[[], None]]:
     """The outputs, what backward needs beside `x`, and the function that gives the outputs their values."""
     rows, outputs = rows_of(x), group.empty_outputs(x.shape[:-1], x)
     narrow = group.narrow(rows, masks := group.draw(rows.shape[0], x))
-    return outputs, [*narrow, *masks], partial(group.write, [*map(rows_of, outputs)], rows, narrow)
+    return (
+        outputs,
+        [*narrow, *masks],
+        partial(group.write, [*map(rows_of, outputs)], rows, narrow if with_adapters else ()),
+    )
 
 
 def hold(ctx: Any, *groups: Group) -> None:
@@ -74,11 +81,11 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     if not (used := [grad for grad in grads if grad is not None]):
         return (None,) * len(needs)
     (x, *state), (group,) = ctx.saved_tensors, ctx.groups
-    narrow, masks = state[: group.stack_count], state[group.stack_count :]
+    narrow, masks = state[: group.products.count], state[group.products.count :]
     group.check_versions()
     if is_plain_backward(grads):
         matrices = [grad if grad is None else rows_of(grad) for grad in grads]
-        d_narrow = group.narrow_gradients(matrices)
+        d_narrow = group.products.narrow_gradients(matrices)
         rows = x if x is None else rows_of(x)
         found = group.variable_gradients(matrices, rows, narrow, d_narrow, masks, needs[3:])
         if (d_x := used[0].new_empty(ctx.shape) if needs[0] else None) is not None:

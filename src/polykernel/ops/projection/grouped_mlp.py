@@ -15,8 +15,9 @@ from ..._compat.engine import wanted_gradients
 from .._context import dense
 from .._gradients import autograd_function
 from ..activation.gating import Gating
+from ..lora import FusedProducts, Masks
 from .conditions import is_plain_backward
-from .core import Group, Masks
+from .core import Group
 from .grouped import Later, by_reference, finished, hold, let_go, start
 from .linear import rows_of
 
@@ -26,10 +27,20 @@ class Mlp(NamedTuple):
     gating: Gating
     last: Group
     tile: int = 0  # The tokens that go through all of it at a time, if not all.
+    is_fused: bool = False  # Whether the activation's kernels add the adapters' products on both its sides.
 
     @property
     def groups(self) -> list[Group]:
         return [self.last] if self.first is None else [self.first, self.last]
+
+
+def can_fuse(first: Group, last: Group) -> bool:
+    """The fused backward never stores the activation, which a last weight's gradient would need."""
+    before, after, weight = first.products, last.products, last.variables[0]
+    if not (isinstance(before, FusedProducts) and isinstance(after, FusedProducts)):
+        return False
+    is_alike = (before.sizes.rank, before.sizes.dtype) == (after.sizes.rank, after.sizes.dtype)
+    return is_alike and len(first.members) == 2 and (weight is None or not weight.requires_grad)
 
 
 def run_mlp(mlp: Mlp, *inputs: Tensor) -> Tensor:
@@ -43,12 +54,12 @@ def run_mlp(mlp: Mlp, *inputs: Tensor) -> Tensor:
 
 def _start(mlp: Mlp, inputs: Sequence[Tensor], later: Later) -> tuple[Tensor, list[Any]]:
     """The empty output; and the first group's narrow products, all masks, and any factors."""
-    (first, _, last, tile), x = mlp, inputs[0]
+    (first, _, last, tile, is_fused), x = mlp, inputs[0]
     count, factors, state = x.shape[:-1].numel(), [*inputs], []
     if first is not None and tile:
-        factors, state = [], [*[None] * first.stack_count, *first.draw(count, x)]
+        factors, state = [], [*[None] * first.products.count, *first.draw(count, x)]
     elif first is not None:
-        factors, state, write = start(first, x)
+        factors, state, write = start(first, x, with_adapters=not is_fused)
         write()
     (output,), masks = last.empty_outputs(x.shape[:-1], x), last.draw(count, x)
     saved = [*state, *masks, *(factors if first is not None else ())]
@@ -78,23 +89,35 @@ def _tiles(mlp: Mlp, inputs: Sequence[Tensor], saved: list[Any]) -> Iterator[_Ti
         x = whole[rows := slice(begin, begin + size)]
         masks = [[each if each is None else each[rows] for each in of] for of in (first_masks, last_masks)]
         factors = first.empty_outputs(x.shape[:1], x)
-        first.write(factors, x, narrow := first.narrow(x, masks[0], is_tile=True))
-        yield _Tile(rows, x, narrow, masks[0], factors, masks[1])
+        own = first.narrow(x, masks[0], is_tile=True)
+        first.write(factors, x, () if mlp.is_fused else own)
+        yield _Tile(rows, x, own, masks[0], factors, masks[1])
 
 
 def _unpacked(mlp: Mlp, saved: list[Any]) -> tuple[list[Any], ...]:
-    count = mlp.first.stack_count if mlp.first else 0
-    end = 2 * count + mlp.last.stack_count
-    return saved[:count], saved[count : 2 * count], saved[2 * count : end], saved[end:]
+    count, masks = (mlp.first.products.count, len(mlp.first.members)) if mlp.first else (0, 0)
+    end = count + masks + len(mlp.last.members)
+    return saved[:count], saved[count : count + masks], saved[count + masks : end], saved[end:]
 
 
 def _write(mlp: Mlp, output: Tensor, inputs: Sequence[Tensor], saved: list[Any]) -> None:
     for tile in _tiles(mlp, inputs, saved):
-        product = mlp.gating(*tile.factors)
+        product, narrow = _activation(mlp, tile)
         tile.factors.clear()
-        part = output[tile.rows] if mlp.tile else output
-        mlp.last.write([part], product, mlp.last.narrow(product, tile.last_masks, is_tile=bool(mlp.tile)))
+        mlp.last.write([output[tile.rows] if mlp.tile else output], product, narrow)
         del product
+
+
+def _activation(mlp: Any, tile: _Tile) -> tuple[Tensor, Sequence[Tensor]]:
+    """With the last group's narrow products."""
+    if not mlp.is_fused:
+        product = mlp.gating(*tile.factors)
+        return product, mlp.last.narrow(product, tile.last_masks, is_tile=bool(mlp.tile))
+    product, *narrow = mlp.first.products.gate(
+        mlp.gating.formula.function, mlp.last.products, tile.factors, *tile.narrow, *tile.last_masks
+    )
+    mlp.last.keep(narrow, product, is_tile=bool(mlp.tile))
+    return product, narrow
 
 
 def _forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -126,28 +149,56 @@ def _gradients(
     mlp: Mlp, grad: Tensor, inputs: Sequence[Tensor], saved: list[Any], needs_x: bool, needs: Sequence[bool]
 ) -> Sequence[Any]:
     """Of the inputs and the variables. A backward for each tile would tell DDP of a parameter too early."""
-    (first, gating, last, size), totals = mlp, list[Any]()
-    d_inputs: list[Any] = [grad.new_empty(inputs[0].shape) if needs_x and first else None]
-    middle = len(needs) - len(last.variables)
+    totals, d_x = list[Any](), grad.new_empty(inputs[0].shape) if needs_x and mlp.first else None
     for tile in _tiles(mlp, inputs, saved):
-        grads = [grad[tile.rows] if size else grad]
-        d_product = grad.new_empty((grads[0].shape[0], last.layers[0].weight.shape[1]))
-        last.write_input_gradient(d_product, grads, d_narrow := last.narrow_gradients(grads), tile.last_masks)
-        *d_factors, product = gating.gradients_and_result(d_product, *tile.factors)
-        tile.factors.clear()
-        del d_product
-        narrow = last.narrow(product, tile.last_masks, is_tile=bool(size))
-        found = last.variable_gradients(grads, product, narrow, d_narrow, tile.last_masks, needs[middle:])
-        del product
-        if first is None:
+        backward = _fused_backward if mlp.is_fused else _backward_in_steps
+        d_factors, d_narrow, found = backward(mlp, tile, grad[tile.rows] if mlp.tile else grad, needs)
+        if mlp.first is None:
             return *(each.view(inputs[0].shape) for each in d_factors), *found
-        d_narrow, masks = first.narrow_gradients(d_factors), tile.first_masks
-        found[:0] = first.variable_gradients(d_factors, tile.x, tile.narrow, d_narrow, masks, needs[:middle])
-        if needs_x:
-            first.write_input_gradient(rows_of(d_inputs[0])[tile.rows], d_factors, d_narrow, masks)
+        if d_x is not None:
+            mlp.first.write_input_gradient(rows_of(d_x)[tile.rows], d_factors, d_narrow, tile.first_masks)
         del d_factors
-        totals = _added(totals, found) if size else found
-    return *d_inputs, *totals
+        totals = _added(totals, found) if mlp.tile else found
+    return d_x, *totals
+
+
+def _backward_in_steps(mlp: Mlp, tile: _Tile, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
+    """The gradients of the factors, of the first group's narrow products, and of the variables."""
+    (first, gating, last, *_), masks = mlp, tile.last_masks
+    middle, d_narrow = len(needs) - len(last.variables), last.products.narrow_gradients([grad])
+    d_product = grad.new_empty((grad.shape[0], last.layers[0].weight.shape[1]))
+    last.write_input_gradient(d_product, [grad], d_narrow, masks)
+    *d_factors, product = gating.gradients_and_result(d_product, *tile.factors)
+    tile.factors.clear()
+    del d_product
+    narrow = last.narrow(product, masks, is_tile=bool(mlp.tile))
+    found = last.variable_gradients([grad], product, narrow, d_narrow, masks, needs[middle:])
+    del product
+    if first is not None:
+        d_narrow, masks = first.products.narrow_gradients(d_factors), tile.first_masks
+        found[:0] = first.variable_gradients(d_factors, tile.x, tile.narrow, d_narrow, masks, needs[:middle])
+    return d_factors, d_narrow, found
+
+
+def _fused_backward(mlp: Any, tile: _Tile, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
+    first, last, middle = mlp.first, mlp.last, len(mlp.first.variables)
+    narrow = (
+        *tile.narrow,
+        *(last.kept_narrow or _activation(mlp, tile)[1]),
+        *last.products.narrow_gradients([grad]),
+    )
+    last.write_input_gradient(d_gate := grad.new_empty(tile.factors[0].shape), [grad], (), ())
+    wide, masks = (grad, tile.x, d_gate, *tile.factors), (*tile.first_masks, *tile.last_masks)
+    d_up, d_narrow, of_first, of_last = first.products.gate_backward(
+        mlp.gating.formula.function, last.products, wide, narrow, masks
+    )
+    tile.factors.clear()
+    found = first.with_other_gradients(of_first, (d_gate, d_up), tile.x, needs[:middle])
+    return (
+        (d_gate, d_up),
+        (d_narrow,),
+        found + last.with_other_gradients(of_last, [grad], None, needs[middle:]),
+    )
 
 
 def _added(totals: list[Any], found: list[Any]) -> list[Any]:
