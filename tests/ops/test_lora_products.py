@@ -88,7 +88,7 @@ def check_mlp(make, x, inner, rank, function="silu", tile=0, **options):
 
     first = group_of(make, x.shape[-1], (inner, inner), rank, **options)
     last = group_of(make, inner, x.shape[-1:], rank, **options)
-    assert can_fuse(first, last) == has_kernels(make)
+    assert can_fuse(first, last) == (has_kernels(make) and not (rank > 32 and last.has_dropout))
     assert_as_defined(make, ours, definition, [first, last], x)
 
 
@@ -129,6 +129,7 @@ def test_a_grid_of_two(device, chip):
         pytest.skip("needs Triton's interpreter")
     with planned_for(replace(target(chip), max_grid=2), "cpu"):
         check_mlp(make := Maker(device, torch.float32), make(70, 8), 136, 2)
+        check_group(make, group_of(make, 8, (70, 9, 8), 2, dropout=0.3), make(5, 8))
 
 
 @pytest.mark.parametrize(("rank", "dropout"), [(16, 0.0), (8, 0.1), (32, 0.0), (64, 0.0)])

@@ -41,11 +41,13 @@ class GroupedGemmTiles:
 class AdapterTiles:
     """For LoRA's kernels at rank 16, which is their `depth`. The defaults fit 32 KiB of shared memory."""
 
-    shrink: GemmTile = GemmTile(rows=64, cols=64, depth=16, stages=2, warps=4)
-    expand: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=1, warps=4)
+    shrink: GemmTile = GemmTile(rows=32, cols=128, depth=16, stages=2, warps=4)
+    expand: GemmTile = GemmTile(rows=32, cols=128, depth=16, stages=1, warps=4)
     outer: GemmTile = GemmTile(rows=64, cols=64, depth=16, stages=2, warps=4)
     gate: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=2, warps=4)
     gate_backward: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=2, warps=4)
+    selects_pointers: bool = False
+    """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +132,7 @@ INTERPRETER = Chip(
     max_warps=4,
     tile_bytes=8 * KIB,
     max_grid=3,
+    adapter_tiles=AdapterTiles(selects_pointers=True),
     gemm_tile=GemmTile(rows=4, cols=64, depth=32, stages=2, warps=4),
     grouped=GroupedGemmTiles(
         plain=((0, GemmTile(4, 32, 32, 2, 1)), (5, GemmTile(8, 32, 32, 2, 1))),

@@ -20,11 +20,12 @@ HOPPER_GROUPED = GroupedGemmTiles(
     blas_rows=256,
 )
 HOPPER_ADAPTERS = AdapterTiles(
-    shrink=GemmTile(rows=64, cols=128, depth=16, stages=3, warps=4),
+    shrink=GemmTile(rows=64, cols=128, depth=16, stages=4, warps=4),
     expand=GemmTile(rows=64, cols=128, depth=16, stages=1, warps=4),
-    outer=GemmTile(rows=128, cols=64, depth=16, stages=4, warps=4),
-    gate=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
+    outer=GemmTile(rows=128, cols=128, depth=16, stages=3, warps=8),
+    gate=GemmTile(rows=64, cols=128, depth=16, stages=3, warps=4),
     gate_backward=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
+    selects_pointers=True,
 )
 # Before Ampere, Triton multiplies without tensor cores, and holds a whole K step in registers.
 FIRST_WITH_MMA = 80
@@ -48,7 +49,7 @@ FEWER_THAN_2_32_THREADS = 2**22 - 1  # AMD and Intel limit a launch's threads, n
 
 def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Chip:
     grouped = FMA_GROUPED if capability < FIRST_WITH_MMA else GroupedGemmTiles()
-    adapters = None if capability < FIRST_WITH_MMA else AdapterTiles()
+    adapters = None if capability < FIRST_WITH_MMA else AdapterTiles(selects_pointers=True)
     return Chip(
         name=name,
         vendor="nvidia",
@@ -79,6 +80,7 @@ def amd_chip(name: str, cores: int, warp_width: int, shared_bytes: int = 64 * KI
         max_grid=FEWER_THAN_2_32_THREADS,
         shared_bytes=shared_bytes,
         grouped=RDNA_GROUPED if warp_width == 32 else GroupedGemmTiles(),
+        adapter_tiles=None if warp_width == 32 else AdapterTiles(),  # They spill on RDNA.
     )
 
 

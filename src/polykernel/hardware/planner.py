@@ -129,7 +129,11 @@ def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) 
     gemm: GemmTile = getattr(chip.adapter_tiles, kernel)
     depth = max(gemm.depth, ceil_power_of_two(rank))
     is_crowded = depth > gemm.depth or has_mask if kernel == "gate_backward" else depth > 2 * gemm.depth
-    return replace(gemm, depth=depth, cols=gemm.cols // 2 if is_crowded else gemm.cols)
+    if not is_crowded:
+        return replace(gemm, depth=depth)
+    # Each thread should still have a whole 128-bit load.
+    rows = max(gemm.rows, gemm.warps * chip.warp_width * ACCESS_BYTES // gemm.cols)
+    return replace(gemm, depth=depth, rows=rows, cols=gemm.cols // 2)
 
 
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:

@@ -1,8 +1,8 @@
 """Capturing each layer's forward and backward as two CUDA graphs.
 
 All graphs share one pool, and the buffers through which tensors enter. So a graph may overwrite the saved
-activations of the layers after its own, and a backward those of its own too. Its results stay in the pool, and
-are copied out before another graph runs.
+activations of the layers after its own, and a backward those of its own too. Its results stay in the pool,
+and are copied out before another graph runs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

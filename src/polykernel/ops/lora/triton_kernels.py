@@ -98,6 +98,7 @@ def shrink(
     WIDTH0: tl.constexpr,
     WIDTH1: tl.constexpr,
     WIDTH2: tl.constexpr,
+    COUNT: tl.constexpr,
     NARROW: tl.constexpr,
     RANK: tl.constexpr,
     IS_UP: tl.constexpr,
@@ -109,7 +110,7 @@ def shrink(
     """Each wide matrix times its factor, in parts of a narrow matrix."""
     first, end, step = own_tiles(tiles, LOOPS)
     for tile in range(first, end, step):
-        which, rest = tile % (NARROW // RANK), tile // (NARROW // RANK)
+        which, rest = tile % COUNT, tile // COUNT
         split, row = rest % splits, tl.cast(rest // splits, tl.int64) * ROWS
         x, width = _chosen(which, x0, x1, x2), _chosen(which, WIDTH0, WIDTH1, WIDTH2)
         factor = factors + RANK * _chosen(which, 0, WIDTH0, WIDTH0 + WIDTH1)

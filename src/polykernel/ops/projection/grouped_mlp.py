@@ -21,6 +21,8 @@ from .core import Group
 from .grouped import Later, by_reference, finished, hold, let_go, start
 from .linear import rows_of
 
+_MOST_RANK_WITH_DROPOUT = 32  # Beyond it, the fused backward spills.
+
 
 class Mlp(NamedTuple):
     first: Group | None  # Of the gate and up. With None, the inputs are those factors themselves.
@@ -40,7 +42,8 @@ def can_fuse(first: Group, last: Group) -> bool:
     if not (isinstance(before, FusedProducts) and isinstance(after, FusedProducts)):
         return False
     is_alike = (before.sizes.rank, before.sizes.dtype) == (after.sizes.rank, after.sizes.dtype)
-    return is_alike and len(first.members) == 2 and (weight is None or not weight.requires_grad)
+    fits = after.sizes.rank <= _MOST_RANK_WITH_DROPOUT or not last.has_dropout
+    return is_alike and fits and len(first.members) == 2 and (weight is None or not weight.requires_grad)
 
 
 def run_mlp(mlp: Mlp, *inputs: Tensor) -> Tensor:
