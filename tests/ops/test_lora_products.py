@@ -88,7 +88,7 @@ def check_mlp(make, x, inner, rank, function="silu", tile=0, **options):
 
     first = group_of(make, x.shape[-1], (inner, inner), rank, **options)
     last = group_of(make, inner, x.shape[-1:], rank, **options)
-    assert can_fuse(first, last) == (has_kernels(make) and not (rank > 32 and last.has_dropout))
+    assert can_fuse(first, last) == (has_kernels(make) and not (rank > 16 and last.has_dropout))
     assert_as_defined(make, ours, definition, [first, last], x)
 
 

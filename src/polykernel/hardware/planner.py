@@ -125,11 +125,10 @@ def plan_grouped(
 
 
 def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) -> GemmTile:
-    """Its `depth` is the rank, padded. Sums of a higher rank take more registers, and so fewer columns."""
+    """Its `depth` is the rank, padded. A higher rank or a mask takes more registers, and so fewer columns."""
     gemm: GemmTile = getattr(chip.adapter_tiles, kernel)
     depth = max(gemm.depth, ceil_power_of_two(rank))
-    is_crowded = depth > gemm.depth or has_mask if kernel == "gate_backward" else depth > 2 * gemm.depth
-    if not is_crowded:
+    if depth * (2 if has_mask else 1) <= gemm.depth * (1 if kernel == "gate_backward" else 2):
         return replace(gemm, depth=depth)
     # Each thread should still have a whole 128-bit load.
     rows = max(gemm.rows, gemm.warps * chip.warp_width * ACCESS_BYTES // gemm.cols)

@@ -95,7 +95,7 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
         if name == "swiglu":
             weight = make(8, sample.args[0].shape[-1])
             yield f"{workload.shape}, projected", partial(run, _project, (*sample.args, weight), make=make)
-    for rank, dropout in ((16, 0.0), (32, 0.1), (64, 0.0)) if name == "swiglu" else ():
+    for rank, dropout in ((16, 0.0), (16, 0.1), (64, 0.0)) if name == "swiglu" else ():
         yield f"LoRA of rank {rank}, dropout {dropout}", partial(_adapted, make, rank, dropout)
 
 

@@ -21,7 +21,7 @@ from .core import Group
 from .grouped import Later, by_reference, finished, hold, let_go, start
 from .linear import rows_of
 
-_MOST_RANK_WITH_DROPOUT = 32  # Beyond it, the fused backward spills.
+_MOST_RANK_WITH_DROPOUT = 16  # Beyond it, the fused backward spills.
 
 
 class Mlp(NamedTuple):
