@@ -30,7 +30,7 @@ class Adapted:
         return {setup: error for setup, error in self.errors.items() if error[0] > 1}
 
 
-def examine_adapters(case, device):
+def examine_adapters(case, device, setups=None):
     """A set-up that untouched PEFT cannot run is left out."""
     with (
         warnings.catch_warnings(action="ignore"),
@@ -39,7 +39,7 @@ def examine_adapters(case, device):
     ):
         result, base = Adapted(), _perturbed(case).to(device)
         inputs = _inputs(case, base.config, device)
-        for setup in SETUPS:
+        for setup in setups or SETUPS:
             try:
                 expected = [*setup(copy.deepcopy(base), inputs, lambda model, **_: model)]
             except Exception:
@@ -66,8 +66,8 @@ def _config(model, head=False, **options):
     paths = [path for path in paths if head or model.get_submodule(path) is not model.get_output_embeddings()]
     # PEFT refuses the layers whose weights a Mamba block reads by itself.
     paths = [path for path in paths if not path.endswith(("mixer.out_proj", "mamba.out_proj"))]
-    ranks = dict.fromkeys(paths[1::3], 3)
-    return peft.LoraConfig(r=4, target_modules=paths, rank_pattern=ranks, init_lora_weights=False, **options)
+    options = {"rank_pattern": dict.fromkeys(paths[1::3], 3), **options}
+    return peft.LoraConfig(r=4, target_modules=paths, init_lora_weights=False, **options)
 
 
 def _with_lora(model, **options):
@@ -111,6 +111,19 @@ def kernelized_first(base, inputs, change):
     yield "kernelized first, the head, tiles, padded, checkpointed", _step(model, batch), model
 
 
+def trained_head(base, inputs, change):
+    """With one rank, as the adapters' kernels need."""
+    saved = [path for path, each in base.named_modules() if each is base.get_output_embeddings()]
+    model = change(_checkpointed(_with_lora(base, rank_pattern={}, modules_to_save=saved or None)))
+    yield "modules_to_save, checkpointed", _step(model, inputs), model
+
+
+def trained_tokens(base, inputs, change):
+    indices = inputs["input_ids"].unique()[:3].tolist()
+    model = change(_with_lora(base, trainable_token_indices=indices))
+    yield "trainable_token_indices", _step(model, inputs), model
+
+
 def dropout(base, inputs, change):
     """Both draw their masks in one way, and the model's other dropouts are off."""
     model = _with_lora(base, lora_dropout=DROPOUT).eval()
@@ -133,4 +146,4 @@ def qlora(base, inputs, change):
     yield "QLoRA, checkpointed", _step(model, inputs), model
 
 
-SETUPS = (switching, kernelized_first, dropout, dora, qlora)
+SETUPS = (switching, kernelized_first, trained_head, trained_tokens, dropout, dora, qlora)

@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
-from architectures.adapters import examine_adapters
+from architectures.adapters import examine_adapters, trained_head
 from architectures.cases import CASES
 from architectures.sweep import _fp32_error, _inputs, _perturbed, _step
 
@@ -25,6 +25,13 @@ def test_lora(native_device, name):
     result = examine_adapters(CASES[name], native_device)
     assert result.disagreements() == {}
     assert len(result.errors) >= 6 and result.fused >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNLIKE)
+def test_one_rank_on_every_backend(device, name):
+    result = examine_adapters(CASES[name], device, [trained_head])
+    assert result.errors and result.disagreements() == {} and result.fused >= 4
 
 
 @pytest.mark.slow

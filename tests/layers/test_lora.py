@@ -21,7 +21,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import polykernel
 from polykernel.layers.linear import tiles
 from polykernel.measure.compare.lora import quantized
+from polykernel.ops.lora import FusedProducts
 from polykernel.ops.projection.core import Group
+from polykernel.runtime import backends
 
 peft = pytest.importorskip("peft")
 
@@ -66,6 +68,23 @@ def test_a_step_agrees_on_every_backend(device):
     models = lora_twins(causal_lm("qwen3", layers=1), device)
     assert_same_step(models, tokens(device))
     assert_all_fused(models[0])
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_kernels_serve_a_checkpointed_step(device, small_tiles, offload, monkeypatch):
+    """In bf16 on a GPU, where fp32 goes to torch's GEMMs."""
+    dtype, calls, backward = (
+        torch.float32 if device.type == "cpu" else torch.bfloat16,
+        [],
+        FusedProducts.gate_backward,
+    )
+    monkeypatch.setattr(FusedProducts, "gate_backward", lambda *args: calls.append(1) or backward(*args))
+    base = causal_lm("llama", layers=1, attention_bias=True, mlp_bias=True).to(dtype)
+    models = lora_twins(base, device, offload=offload, r=1, lora_alpha=2)
+    ours, eager = (stepped(checkpointed(model), tokens(device)) for model in models)
+    limit = 1e-4 if dtype is torch.float32 else 0.1
+    assert all((ours[name] - each).norm() <= limit * each.norm() for name, each in eager.items())
+    assert len(calls) == (backends.forced == "triton") * (4 if offload else 1)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
