@@ -335,6 +335,15 @@ def test_a_kept_loss_keeps_no_copy_of_the_adapters(native_device, monkeypatch):
         gc.enable()
 
 
+def test_adapters_that_need_no_cast_are_not_kept_as_copies(device, monkeypatch):
+    model, groups, write = lora_twins(causal_lm("llama", layers=1), device)[0].bfloat16(), [], Group.write
+    monkeypatch.setattr(Group, "write", lambda group, *args: groups.append(group) or write(group, *args))
+    loss = checkpointed(model)(**tokens(device)).loss
+    assert [group.products.copies for group in groups] == [None] * 4
+    loss.backward()
+    assert all(each.grad.any() for each in model.parameters() if each.requires_grad)
+
+
 def test_the_saved_adapter_loads_in_plain_peft(native_device, tmp_path):
     base = causal_lm("llama")
     ours, _ = lora_twins(copy.deepcopy(base), native_device, first="kernelize")

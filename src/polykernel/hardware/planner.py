@@ -125,10 +125,11 @@ def plan_grouped(
 
 
 def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) -> GemmTile:
-    """Its `depth` is the rank, padded. A higher rank or a mask takes more registers, and so fewer columns."""
+    """Its `depth` is the rank, padded. Where registers would run out, it has half the columns."""
     gemm: GemmTile = getattr(chip.adapter_tiles, kernel)
     depth = max(gemm.depth, ceil_power_of_two(rank))
-    if depth * (2 if has_mask else 1) <= gemm.depth * (1 if kernel == "gate_backward" else 2):
+    has_more_loads = kernel == "gate_backward" and (has_mask or 2 * rank % ACCESS_BYTES != 0)
+    if depth <= gemm.depth * (1 if kernel.startswith("gate") else 2) and not has_more_loads:
         return replace(gemm, depth=depth)
     # Each thread should still have a whole 128-bit load.
     rows = max(gemm.rows, gemm.warps * chip.warp_width * ACCESS_BYTES // gemm.cols)

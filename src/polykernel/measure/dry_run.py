@@ -115,6 +115,9 @@ def _adapted(make: Maker, rank: int, dropout: float) -> None:
             [Linear(make(len(each.up), width), None, (each,)) for each in adapters], make.dtype, META
         )
 
-    first, last, x = group(4096, 14336, 14336), group(14336, 4096), make(4096, 4096)
-    run(partial(project_group, group(4096, 4096, 1024, 1024)), [x], make=make)
-    run(partial(run_mlp, Mlp(first, SPLIT["silu"], last, is_fused=can_fuse(first, last))), [x], make=make)
+    first, last, x = group(4096, 14336, 14336), group(14336, 4096), make(4096, 4096).requires_grad_()
+    outputs = (
+        *project_group(group(4096, 4096, 1024, 1024), x),
+        run_mlp(Mlp(first, SPLIT["silu"], last, 0, can_fuse(first, last)), x),
+    )
+    torch.autograd.backward(outputs, [*map(torch.empty_like, outputs)])

@@ -57,11 +57,8 @@ class FusedProducts:
     def __init__(self, members: Sequence[Member], dtype: torch.dtype) -> None:
         self._places, adapters = zip(*members, strict=True)
         downs, ups, _, scales, dropouts = zip(*adapters, strict=True)
-        self._variables, self._dtype, self._plans = (
-            [*downs, *ups],
-            dtype,
-            backend_module(__package__, "triton"),
-        )
+        self._variables, self._dtype = [*downs, *ups], dtype
+        self._plans = backend_module(__package__, "triton")
         scales = tuple(scale / (1 - dropout) for scale, dropout in zip(scales, dropouts, strict=True))
         self.sizes = Sizes(*downs[0].shape, tuple(up.shape[0] for up in ups), scales, downs[0].dtype)  # type: ignore[call-arg]
         self.copies: Any = None
@@ -107,7 +104,10 @@ class FusedProducts:
         narrow: Sequence[Tensor],
         masks: Masks,
     ) -> tuple[Tensor, Tensor, Sequence[Tensor], Sequence[Tensor]]:
-        """Up's gradient, the narrow tensor's, and these and `last`'s `gradients`. See its plan."""
+        """Up's gradient, the narrow tensor's, and these and `last`'s `gradients`.
+
+        `wide` and `narrow` are as the plan `gate_backward` takes them.
+        """
         sizes, copies = (self.sizes, last.sizes), (self._cast(), last._cast())
         d_up, d_narrow, *found = self._plans.gate_backward(function, *sizes, *copies, *wide, *narrow, masks)
         return d_up, d_narrow, found[: len(self._variables)], found[len(self._variables) :]

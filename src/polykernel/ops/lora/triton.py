@@ -106,7 +106,7 @@ def gate(
     narrow: Buffer,
     mask: Buffer | None,
 ) -> tuple[Buffer, Buffer]:
-    _check([gate, up, up], [*first.heights, last.width])
+    _check([gate, up, up, mask or up], [*first.heights, last.width, last.width])
     (rows, width), gemm = gate.shape, plan_adapter(describe(plan.device), last.rank, "gate")
     inputs = [each and plan.contiguous(each) for each in (gate, up, mask, narrow)]
     parts, out = narrow_parts(plan, gemm, rows, width, last.rank, 1), plan.empty(gate.shape, gate.dtype)
@@ -150,14 +150,8 @@ def gate_backward(
     parts, d_up = gradient_parts(plan, rows, sum(first.counts + last.counts)), plan.empty(up.shape, up.dtype)
     inputs = [*map(plan.contiguous, (gate, up)), masks[-1] and plan.contiguous(masks[-1])]
     ups, narrow = _ups(first, first_copies), plan.contiguous(narrow)
-    outer(
-        plan,
-        [plan.contiguous(d_output)],
-        (),
-        last_narrow,
-        _ups(last, parts.shifted(sum(first.counts))),
-        last.scales,
-    )
+    of_last = parts.shifted(sum(first.counts))
+    outer(plan, [plan.contiguous(d_output)], (), last_narrow, _ups(last, of_last), last.scales)
     launch_tiles(
         plan,
         triton_gate_kernels.adapted_gate_backward,
@@ -184,6 +178,7 @@ def _check(matrices: Sequence[Buffer], wanted: Sequence[int]) -> None:
 
 def _on_input(plan: Plan, sizes: Sizes, x: Buffer, masks: Buffers) -> tuple[list[Buffer], Buffers]:
     """The input and the mask of each adapter, or once for a stack of them all."""
+    _check([*filter(None, masks)], [x.shape[1] for mask in masks if mask])
     if not any(masks) and sizes.rank * len(masks) <= MOST_STACKED:
         masks = [None]
     return [plan.contiguous(x)] * len(masks), [mask and plan.contiguous(mask) for mask in masks]

@@ -75,6 +75,11 @@ class Group:
                 if version_of(tensor) != version and not self._has_copy(tensor):
                     raise RuntimeError(_CHANGED)
 
+    def after_forward(self) -> None:
+        """Only casts are kept. Another copy would hold whole what FSDP has sharded again."""
+        if all(adapter.down.dtype is self.dtype for _, adapter in self.members):
+            self.products.copies = None
+
     def release(self) -> None:
         self.products.copies = self.kept_narrow = None
 

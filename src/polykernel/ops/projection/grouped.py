@@ -30,12 +30,14 @@ def project_group(group: Group, x: Tensor) -> Sequence[Tensor]:
         write()
         return outputs
     later: Later = []
-    return finished(_apply(x, group, later, *group.variables), later)  # type: ignore[no-any-return]
+    return finished(_apply(x, group, later, *group.variables), later, [group])  # type: ignore[no-any-return]
 
 
-def finished(result: Any, later: Later) -> Any:
+def finished(result: Any, later: Later, groups: Sequence[Group] = ()) -> Any:
     with no_grad():
         later.pop()()
+    for group in groups:
+        group.after_forward()
     return result
 
 

@@ -52,7 +52,7 @@ def run_mlp(mlp: Mlp, *inputs: Tensor) -> Tensor:
     if not is_grad_enabled():
         return finished(_start(mlp, inputs, later)[0], later)  # type: ignore[no-any-return]
     variables = (each for group in mlp.groups for each in group.variables)
-    return finished(_apply(*inputs, mlp, later, *variables), later)  # type: ignore[no-any-return]
+    return finished(_apply(*inputs, mlp, later, *variables), later, mlp.groups)  # type: ignore[no-any-return]
 
 
 def _start(mlp: Mlp, inputs: Sequence[Tensor], later: Later) -> tuple[Tensor, list[Any]]:
