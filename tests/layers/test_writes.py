@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from polykernel import kernelize, report
+from polykernel.ops.lora import FusedProducts
 
 
 def scribble(tensor):
@@ -109,7 +110,9 @@ def copies(output):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_a_real_model_makes_no_copy(native_device, calls, lora):
+def test_a_real_model_makes_no_copy(native_device, calls, lora, monkeypatch):
+    gate = FusedProducts.gate  # On a GPU, it takes the activation's place.
+    monkeypatch.setattr(FusedProducts, "gate", lambda *args: calls.update(["swiglu"]) or gate(*args))
     model = causal_lm("qwen3", layers=1)
     if lora:
         peft = pytest.importorskip("peft")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from polykernel.hardware import target
-from polykernel.measure.dry_run import planned_for
+from polykernel.measure.dry_run import META, planned_for
 from polykernel.ops.activation.gating import SPLIT
 from polykernel.ops.catalogue import Maker
 from polykernel.ops.lora import Adapter, FusedProducts
@@ -154,6 +154,26 @@ def test_more_than_two_to_the_31_elements(gpu):
         d_x, *others = torch.autograd.grad(y, [rows, *first.variables[4:6], *last.variables[2:4]], grad)
         results.append([y[-64:], d_x[-64:], *others])
     assert all((ours - short).norm() < 0.01 * short.norm() for ours, short in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize(("rank", "dropout"), [(16, 0.0), (3, 0.1)])
+def test_a_new_length_compiles_nothing(rank, dropout):
+    launches = pytest.importorskip("polykernel.runtime.triton_launch").recorded_launches
+    make, variants = Maker(torch.device("cpu"), torch.bfloat16), []
+    make.device = META
+    with planned_for(target("sm_90"), "meta"):
+        for rows in (1, 37, 512, 70001):
+            first, last = (
+                group_of(make, 1024, (3072, 3072), rank, dropout),
+                group_of(make, 3072, (1024,), rank, dropout),
+            )
+            launches.clear()
+            (x,) = project_group(
+                group_of(make, 1024, (1024,), rank, dropout), make(rows, 1024).requires_grad_()
+            )
+            run_mlp(Mlp(first, SPLIT["silu"], last, is_fused=True), x).backward(make(rows, 1024))
+            variants.append([each.variant for each in launches])
+    assert variants[0] and variants == [variants[0]] * 4
 
 
 def test_an_unused_output_gives_its_adapter_no_gradient(device):
