@@ -43,11 +43,12 @@ emulator: $(EMULATOR)
 $(EMULATOR) &:
 	$(APT_INSTALL) g++-aarch64-linux-gnu qemu-user > /dev/null
 
-# Two releases of Hugging Face's `kernels`. Each has a folder of its own, which only its tests' processes see.
-judges: $(VENV)/judges/0.16/installed $(VENV)/judges/newest/installed
+# Two releases of Hugging Face's `kernels`, and an older TRL. Each has a folder that only its tests' processes see.
+judges: $(VENV)/judges/0.16/installed $(VENV)/judges/newest/installed $(VENV)/judges/trl/installed
 
 $(VENV)/judges/0.16/installed: JUDGE = kernels==0.16.2 kernels-data==0.16.2
 $(VENV)/judges/newest/installed: JUDGE = kernels==0.19.3
+$(VENV)/judges/trl/installed: JUDGE = trl==1.7.0
 $(VENV)/judges/%/installed: Makefile | $(INSTALLED)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(JUDGE)

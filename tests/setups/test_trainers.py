@@ -1,6 +1,7 @@
 """transformers' Trainer and TRL's SFTTrainer."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -16,9 +17,13 @@ from setups.trainers import (
     sft_trainer,
     trained,
 )
-from setups.training import assert_near, pair
+from setups.training import assert_near, batch, pair, step
 from setups.watch import FUSED
 
+import polykernel
+
+accelerate = pytest.importorskip("accelerate")
+Accelerator, AcceleratorState = accelerate.Accelerator, accelerate.state.AcceleratorState
 pytestmark = pytest.mark.usefixtures("fresh_accelerator")
 PRECISIONS = pytest.mark.parametrize(
     ("bf16", "tolerance"), [(False, 1e-3), (True, 0.08)], ids=["fp32", "bf16"]
@@ -116,3 +121,94 @@ def test_trainer_on_padded_batches(native_device, tmp_path, bf16, tolerance, has
 
     assert_near(*map(run, models := pair(native_device)), tolerance)
     assert entry(models[0], "padding").calls == STEPS * ACCUMULATED + (1 if has_metrics else 2 * EVALUATED)
+
+
+def twin_trainers(folder, device, **options):
+    return (plain_trainer(pair(device)[1], folder, device, **options) for _ in range(2))
+
+
+@PRECISIONS
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_kernelized_trainer_keeps_the_fused_loss(native_device, seen, tmp_path, bf16, tolerance, smoothing):
+    ours, eager = twin_trainers(tmp_path, native_device, bf16=bf16, label_smoothing_factor=smoothing)
+    for example in (*ours.train_dataset[1:], *eager.train_dataset[1:]):
+        example["labels"][5:] = [-100] * 3
+    for trainer in (ours, eager):
+        for index, example in enumerate(trainer.train_dataset):
+            example["attention_mask"] = [1] * 5 + [index == 0] * 3
+    assert_near(trained(polykernel.kernelize(ours)), trained(eager), tolerance)
+    seen.assert_all_fused(STEPS * ACCUMULATED + 2 * EVALUATED)
+    assert entry(ours, "padding").calls == STEPS * ACCUMULATED
+
+
+def test_a_compiling_trainer_compiles_below_the_head(native_device, seen, tmp_path):
+    eager, _ = twin_trainers(tmp_path, native_device)
+    expected, counts = trained(eager), torch._dynamo.utils.counters["stats"]
+    graphs = counts["unique_graphs"]
+    torch._dynamo.reset()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    ours, _ = twin_trainers(tmp_path, native_device, torch_compile=True, torch_compile_backend="aot_eager")
+    assert_near(trained(polykernel.kernelize(ours)), expected, 1e-3)
+    assert counts["unique_graphs"] > graphs
+    assert (seen[FUSED], seen["logits"]) == (STEPS * ACCUMULATED + 2 * EVALUATED, 0)
+    assert ours.accelerator.state.dynamo_plugin.backend.value == "AOT_EAGER"
+    assert polykernel.restore(ours).model.model._compiled_call_impl is None
+
+
+def test_a_trainer_that_makes_its_models_is_refused(native_device, tmp_path):
+    trainer, _ = twin_trainers(tmp_path, native_device)
+    trainer.model_init = lambda: trainer.model
+    with pytest.raises(ValueError, match="inside its model_init"):
+        polykernel.kernelize(trainer)
+
+
+ORDERS = {
+    "after prepare": ("prepare", "kernelize"),
+    "prepared twice": ("prepare", "prepare_again", "kernelize"),
+    "twice": ("kernelize", "prepare", "kernelize"),
+    "after unwrap_model": ("kernelize", "prepare", "unwrap", "kernelize"),
+    "unwrapped": ("kernelize", "prepare", "unwrap", "train"),
+    "unwrapped after all": ("prepare", "kernelize", "unwrap", "train"),
+    "restored between": ("prepare", "kernelize", "restore", "kernelize"),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_accelerate_in_any_order(native_device, seen, order):
+    accelerator = Accelerator(mixed_precision="bf16", cpu=native_device.type == "cpu")
+    actions = {
+        "prepare": accelerator.prepare,
+        "prepare_again": accelerator.prepare_model,
+        "unwrap": partial(accelerator.unwrap_model, keep_fp32_wrapper=False),
+        "train": lambda model: model.train(),
+    }
+    results = []
+    for own in ({"kernelize": polykernel.kernelize, "restore": polykernel.restore}, {}):
+        model = pair(native_device)[1]
+        for name in ORDERS[order]:
+            model = (actions | own).get(name, lambda model: model)(model)
+        results.append(step(model, batch(native_device)))
+    assert_near(*results, 1e-3 if "unwrap" in ORDERS[order] else 0.05)
+    seen.assert_all_fused(1)
+
+
+def test_restore_keeps_accelerates_autocast(native_device):
+    accelerator = Accelerator(mixed_precision="bf16", cpu=native_device.type == "cpu")
+    ours, eager = (accelerator.prepare(model) for model in pair(native_device))
+    torch.testing.assert_close(
+        *(m(**batch(native_device)).logits for m in (polykernel.restore(ours), eager)), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("hooks", ["save_on_cpu", "pinned", "copies"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "granite"])
+def test_hooks_that_offload_saved_tensors(native_device, seen, hooks, family):
+    graph, results = torch.autograd.graph, []
+    for model in pair(native_device, family, tie_word_embeddings=True):
+        copies = graph.saved_tensors_hooks(
+            lambda x: x.detach().to("cpu", copy=True), lambda x: x.to(native_device)
+        )
+        with copies if hooks == "copies" else graph.save_on_cpu(pin_memory=hooks == "pinned"):
+            results.append(step(model, batch(native_device)))
+    assert_near(*results)
+    seen.assert_all_fused(1)

@@ -71,6 +71,8 @@ def _bind(module: nn.Module, slots: Collection[str]) -> None:
     for name in _RESETTERS:
         if hasattr(type(module), name):
             attributes.setdefault(name, partial(KeepForwards(), handle, name))
+    if record.function is not None and hasattr(type(module), "get_output_embeddings"):
+        attributes.setdefault("train", partial(_train, handle))
     attributes[_REDUCE] = partial(_reduce, handle)
     if REPLICATE:
         attributes[REPLICATE] = partial(replicate, handle)
@@ -108,7 +110,7 @@ def is_ours(module: nn.Module, slot: str) -> bool:
 
 
 def _added_methods(attributes: dict[str, Any]) -> list[str]:
-    ours = (KeepForwards(), replicate, _reduce)
+    ours = (KeepForwards(), replicate, _reduce, _train)
     return [name for name, value in attributes.items() if type(value) is partial and value.func in ours]
 
 
@@ -125,6 +127,24 @@ class KeepForwards(Stored):
         finally:
             for attributes, slot, forward in kept:
                 attributes[slot] = forward
+
+
+def _train(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A trainer sets the mode before its first call, and after whatever it does to the model's forward."""
+    module = module_of(receiver)
+    if "forward" in vars(module) and not is_ours(module, "forward"):
+        from .trainers.chunked_head import follow_wrappers
+
+        follow_wrappers(module)
+    return type(module).train(module, *args, **kwargs)
+
+
+def rebind(module: nn.Module) -> None:
+    """Give it its forward again, if the class's own has taken that place."""
+    if (slot := free_slot(module)) == "forward" and not is_ours(module, slot):
+        record = vars(module)[ATTRIBUTE]
+        uninstall(module)
+        install(module, record)
 
 
 def replicate(receiver: Any) -> nn.Module:

@@ -13,6 +13,7 @@ class Entry:
     """`backend` is "triton", "cpu", "sycl" or "reference"; "mapping" for a user's kernel layer.
 
     It is "none" where `use_backend` forces one that cannot run the layer, and empty if that was skipped.
+    A trainer's own entry has "trainer".
     `calls` is how often the kernel has run since `kernelize`. `fallbacks` counts the other calls, by reason.
     """
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from .functions import FunctionKernels
-from .kernelize import require_module
 from .record import record_of
 from .report import why_inactive
 from .repository import Kernel, Repository
@@ -25,7 +24,8 @@ class KernelizedLayers:
 
 def get_kernelized_layers(model: nn.Module) -> KernelizedLayers:
     """The layers and functions that a mapping has replaced. `report` also has the built-in kernels."""
-    require_module(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
     found = KernelizedLayers()
     for path, module in model.named_modules():
         record = record_of(module)

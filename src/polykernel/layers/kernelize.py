@@ -13,11 +13,13 @@ from .binding import install, uninstall
 from .device import Device, target_of
 from .mapping import Request, users_names
 from .mode import EVERY_USE, LOOKUP_ORDER, KernelizeFallback, Mode
+from .outer import without_wrappers
 from .placement import placements
 from .planner import plan_model
 from .record import Record
+from .trainers import is_trainer, join, leave, models_of, with_our_head
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 def kernelize(
@@ -30,6 +32,9 @@ def kernelize(
     offload: bool | None = None,
 ) -> Model:
     """Replace the model's layers with kernels, in place, and return it. `report` says what was done.
+
+    It may also be a Trainer of transformers or TRL. Its policy, reference and teachers are then all
+    kernelized, and its loss runs on ours.
 
     `mode=None` serves training and inference, compiled or not. `device` chooses among the mapping's entries
     and moves nothing; by default it is where each layer is. With `use_fallback=False`, a named layer for
@@ -46,7 +51,7 @@ def kernelize(
     >>> [(entry.path, entry.kind) for entry in report(model).replaced]
     [('1', 'rms_norm')]
     """
-    require_module(model)
+    models = models_of(model)
     mode, fallback = _checked_mode(mode), _checked_fallback(use_fallback)
     for name, option in (("unpad", unpad), ("offload", offload)):
         if option is not None and not isinstance(option, bool):
@@ -55,11 +60,17 @@ def kernelize(
     request = cache(
         lambda where: Request(target_of(where), mode, fallback, names, unpad=unpad, offload=offload)
     )
-    requests = {
-        module: request(found if device is None else device)
-        for module, (found, _) in placements(model).items()
-    }
-    records = apply_requests(requests, requests)
+    if is_trainer(model):
+        leave(model)
+    records: dict[nn.Module, Record] = {}
+    for each in models.values():
+        requests = {
+            module: request(found if device is None else device)
+            for module, (found, _) in placements(each).items()
+        }
+        records |= apply_requests(requests, requests)
+    if is_trainer(model):
+        join(model)
     if not any(record.function for record in records.values()):
         reasons = [outcome.reason for record in records.values() for outcome in record.outcomes]
         why = (
@@ -82,26 +93,25 @@ def apply_requests(
     requests: Mapping[nn.Module, Request], wanted: Collection[nn.Module]
 ) -> dict[nn.Module, Record]:
     """Plan for a whole model, whose root comes first, and replace the layers that are `wanted`."""
-    records = plan_model(requests)
-    for module, request in requests.items():
-        uninstall(module)
-        # Any parent may be pickled, and must then be kernelized as a whole.
-        if module in wanted and any(each in records for each in module.modules()):
-            install(module, replace(records.get(module) or Record([], []), request=request))
+    with without_wrappers(requests, with_our_head):
+        records = plan_model(requests)
+        for module, request in requests.items():
+            uninstall(module)
+            # Any parent may be pickled, and must then be kernelized as a whole.
+            if module in wanted and any(each in records for each in module.modules()):
+                install(module, replace(records.get(module) or Record([], []), request=request))
     return records
 
 
 def restore(model: Model) -> Model:
     """Undo `kernelize`, in place, and return the model."""
-    require_module(model)
-    for module in model.modules():
-        uninstall(module)
+    if is_trainer(model):
+        leave(model)
+    modules = [module for each in models_of(model).values() for module in each.modules()]
+    with without_wrappers(modules):
+        for module in modules:
+            uninstall(module)
     return model
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
 
 def _checked_mode(mode: Mode | None) -> Mode:

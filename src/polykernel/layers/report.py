@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from torch import nn
 
@@ -11,21 +12,29 @@ from .built_in import SETTINGS_CHANGED, SMALL_INPUT
 from .calls import CLASS_CHANGED, latest_fallbacks, was_compiled
 from .entries import UNCOUNTED, Entry, Report
 from .experts import obstacle
-from .kernelize import require_module
 from .mxfp4 import PackedExperts
 from .padding import why_kept, zeroes
 from .placement import Placement, placements
 from .record import Outcome, Record, record_of
+from .trainers import entries_of, is_trainer, models_of
 
 _BYPASSED = "a trainer or other code called the decoder itself"
 # These count only some calls of their module.
 _PER_BATCH = {"loss", "attention", "padding", "linear", "offload", "cuda_graph"}
 
 
-def report(model: nn.Module) -> Report:
-    """The state of the model's layers now, on the device and in the dtype that they now have."""
-    require_module(model)
-    return report_for(model, placements(model))
+def report(model: object) -> Report:
+    """The state of the model's layers now, on the device and in the dtype that they now have.
+
+    A trainer's has all its models, under paths such as `ref_model.model.norm`, and an entry of its own.
+    """
+    entries = entries_of(model) if is_trainer(model) else []
+    for name, each in models_of(model).items():
+        found = report_for(each, placements(each))
+        entries += (
+            replace(e, path=".".join(filter(None, (name, e.path)))) for e in (*found.replaced, *found.skipped)
+        )
+    return Report([entry for entry in entries if entry.backend], [e for e in entries if not e.backend])
 
 
 def report_for(model: nn.Module, places: Mapping[nn.Module, Placement]) -> Report:

@@ -17,6 +17,7 @@ from .activation import (
 )
 from .attention import varlen_attention
 from .clamped import clamped_swiglu
+from .divergence import linear_divergence
 from .loss import LossStats, cross_entropy, linear_cross_entropy, linear_log_probs
 from .moe import Routing, grouped_matmul, moe, route
 from .mx import mx_dequantize, mx_quantize
@@ -41,6 +42,7 @@ __all__ = [
     "grouped_matmul",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_log_probs",
     "moe",
     "mul_and_silu",

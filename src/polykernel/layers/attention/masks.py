@@ -20,7 +20,7 @@ from ..._compat.versions import version_of
 from ...ops._context import may_wait
 from ...runtime import backends
 from ..calls import replayed
-from ..decorators import copy_function, redecorated, wrapper_chain
+from ..decorators import redecorated, with_globals, wrapper_chain
 from ..lazy import Lazy
 from .layout import Layout
 from .packing import Packing
@@ -155,9 +155,7 @@ def _with_stand_ins(decorated: Any, stand_in: Callable[[Any], Any]) -> Any:
     function = wrapper_chain(decorated)[-1]
     names = function.__globals__
     used = {name: _replaced(names[name], stand_in) for name in function.__code__.co_names if name in names}
-    return redecorated(
-        decorated, copy_function(function, function.__code__, list(function.__closure__ or ()), names | used)
-    )
+    return redecorated(decorated, with_globals(function, used))
 
 
 def _replaced(value: Any, stand_in: Callable[[Any], Any]) -> Any:

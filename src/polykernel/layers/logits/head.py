@@ -1,5 +1,8 @@
 """Whether a call of the head can be deferred."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,9 +34,30 @@ _UNCOVERED = "the head's input or weight was not a tensor that the kernel takes"
 _CAPTURED = "a CUDA graph was being captured, whose replays must fill real logits"
 
 
+class _Expected(threading.local):
+    loss = False
+
+
+_EXPECTED = _Expected()
+
+
+@contextmanager
+def loss_follows() -> Iterator[None]:
+    """For a caller who keeps the labels, and makes a loss of the logits itself."""
+    before, _EXPECTED.loss = _EXPECTED.loss, True
+    try:
+        yield
+    finally:
+        _EXPECTED.loss = before
+
+
+def has_loss(labels: object) -> bool:
+    return not is_compiling() and (labels is not None or _EXPECTED.loss)
+
+
 def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
     """`head(input)`, deferred if a loss is to follow and `head` is just `linear`, with any adapters."""
-    if labels is None or is_compiling():
+    if not has_loss(labels):
         count_fallback(model, KIND, NO_LABELS)
         return head(input)
     layer, make_term, refusal = (head, None, None) if isinstance(head, nn.Linear) else unwrap(head)
@@ -57,7 +81,7 @@ def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
 
 def call_linear(model: nn.Module, labels: object, input: Any, weight: Any, bias: Any = None) -> Any:
     """`functional.linear(input, weight, bias)`, deferred if a loss is to follow."""
-    if labels is None or is_compiling():
+    if not has_loss(labels):
         count_fallback(model, KIND, NO_LABELS)
         return functional.linear(input, weight, bias)
     reason = _obstacle(model, input, weight)

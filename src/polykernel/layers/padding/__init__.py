@@ -2,3 +2,4 @@
 
 from .decision import why_kept, zeroes
 from .planning import plan_padding
+from .unread import pads_unread

@@ -21,6 +21,7 @@ _BESIDE_PROOF = (
     "output_",
 )
 _CACHE = "the call asked for a cache"
+NOT_PER_TOKEN = "its labels were not one for each token; pass unpad=True"
 
 
 class CallForm(NamedTuple):
@@ -63,7 +64,7 @@ def form_of(config: Any, given: Mapping[str, Any], zeroes: bool) -> CallForm | s
         return "its mask was not [rows, length]"
     has_labels = is_per_token(labels, mask) and "decoder_input_ids" not in usual.tensors
     if not has_labels and not zeroes:
-        return "its labels were not one for each token; pass unpad=True"
+        return NOT_PER_TOKEN
     if not returns_dict(config, given):
         return "its outputs had no names"
     if given.get("use_cache") and not zeroes:

@@ -17,11 +17,12 @@ from ..attention.packing import Packing
 from ..binding import follow_fsdp
 from ..calls import is_ordinary
 from ..record import Record
-from .arguments import CallForm, form_of, is_per_token, usual_form
+from .arguments import NOT_PER_TOKEN, CallForm, form_of, is_per_token, usual_form
 from .layer import Drop, Layers
 from .positions import kept_positions
 from .proof import Proof, prove
 from .survey import Survey
+from .unread import Unread
 
 KIND = "padding"
 
@@ -31,6 +32,7 @@ _ALL_NEEDED = "every position was real or had a label"
 _RESTLESS = "its settings keep changing, and each change needs a new proof"
 _REPLICA = "it is a replica of DataParallel, or has no weights"
 _SPREAD = "its weights are offloaded or on several devices; pass unpad=True"
+_USERS = "it has code of your own, which may read the pads; pass unpad=True"
 _MOST_PROOFS = 32
 
 
@@ -65,17 +67,22 @@ def note_read(record: Record, is_training: bool) -> None:
     record.latest_fallbacks[KIND] = f"in {'training' if is_training else 'evaluation'}, {_READ}"
 
 
-def decide(model: Any, record: Record, given: Mapping[str, Any]) -> tuple[Batch | None, Plan | str | None]:
+def decide(
+    model: Any, record: Record, given: Mapping[str, Any], unread: Unread | None
+) -> tuple[Batch | None, Plan | str | None]:
     """The batch if it has been read; and the plan, or else the reason why any pads stay."""
-    if isinstance(form := form_of(model.config, given, zeroes(record)), str):
+    if isinstance(form := form_of(model.config, given, zeroes(record) or unread is not None), str):
         return None, form
-    if model.training in record.logits_read_in:
+    if unread is None and model.training in record.logits_read_in:
         return None, _READ
     if not can_skip_masks(mask := given["attention_mask"]):
         return None, _TRACED
     names = ("labels", "shift_labels") if "labels" in form.tensors else ()
     flags = [mask != 0, _poolable(model.config, given, form.zeroes)]
-    flags += [given[name] != IGNORED for name in names if is_per_token(given.get(name), mask)]
+    labels = [*map(given.get, names), *(unread.labels if unread else ())]
+    if unread and not all(is_per_token(each, mask) for each in unread.labels):
+        return None, NOT_PER_TOKEN
+    flags += [each != IGNORED for each in labels if is_per_token(each, mask)]
     stacked = torch.stack([each.to(mask.device, non_blocking=not mask.is_cpu) for each in flags])
     # Where pads are expected, the model is surveyed while the device is still busy with earlier work.
     early = _proven(model, record, form) if record.calls.get(KIND) else None
@@ -140,5 +147,9 @@ def _proven(model: nn.Module, record: Record, form: CallForm) -> _Proven | str:
         proof = record.proofs[key] = prove(model, form)
     if isinstance(proof, str):
         return proof
+    # A trainer's loss reads no pad, but a hook or a user's own forward may.
+    is_promised = form.zeroes and not zeroes(record)
+    if is_promised and (reason := _USERS if proof.has_users_code else survey.watcher()):
+        return reason
     layers = {modules[place]: forms for place, forms in proof.forms.items()}
     return survey.obstacle_in_layers(layers, zeroes=form.zeroes) or _Proven(modules, proof, layers)

@@ -20,6 +20,7 @@ from .cache import defer_cache
 from .decision import KIND, Plan, decide, note_read, zeroes
 from .logits import Dropped, unpadded_logits
 from .rerun import Rerun
+from .unread import PROMISED
 from .zeros import zero_masked
 
 _UNSEEN = "the layers did not get the call's mask, or got other arguments than in the proof"
@@ -82,6 +83,16 @@ def deciding(forward: Callable[..., Any], *, zeroes_when_compiled: bool = False)
     return decided
 
 
+def deciding_if_unread(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a decoder, which TRL's trainers call by itself."""
+    decided = deciding(forward)
+
+    def if_unread(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (forward if is_compiling() or PROMISED.unread is None else decided)(self, *args, **kwargs)
+
+    return if_unread
+
+
 def _call(forward: Callable[..., Any], model: Any, given: dict[str, Any], converts: bool) -> Any:
     """It `converts` if its tuple is just the values of its dictionary, and so can be made last."""
     is_converted = converts and not returns_dict(model.config, given)
@@ -96,9 +107,12 @@ def _call(forward: Callable[..., Any], model: Any, given: dict[str, Any], conver
 def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
     record, mask = vars(model)["_polykernel"], given["attention_mask"]
     # In a checkpoint around the whole model, what has changed since forward must not change the way.
-    batch, plan = replayed(model, KIND, decide(model, record, given))
-    rerun = None
-    if isinstance(plan, Plan) and not zeroes(record):
+    batch, plan = replayed(model, KIND, decide(model, record, given, unread := PROMISED.unread))
+    rerun, counted = (
+        None,
+        {model, *(each for each in (unread.owners if unread else ()) if each.base_model is model)},
+    )
+    if isinstance(plan, Plan) and not zeroes(record) and unread is None:
         rerun = Rerun(
             plan.modules, plan.proof.settings, given, next(iter(plan.drop.forms)), plan.packing.device
         )
@@ -106,14 +120,15 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
     with versioned as seen, _decided(batch and replace(batch, attention_mask=seen)):
         output = forward(model, **given | {"attention_mask": seen})
     if not isinstance(plan, Plan) or not plan.drop.has_run:
-        if plan is not None:
-            count_fallback(model, KIND, plan if isinstance(plan, str) else _UNSEEN)
+        for each in counted if plan is not None else ():
+            count_fallback(each, KIND, plan if isinstance(plan, str) else _UNSEEN)
         return zero_masked(model.config, output, mask) if zeroes(record) else output
-    count_call(model, KIND)
+    for each in counted:
+        count_call(each, KIND)
     plan.drop.packed.clear()
     plan.drop.latest = None
     if rerun is None:
-        return zero_masked(model.config, output, mask, plan.proof.outputs)
+        return zero_masked(model.config, output, mask, plan.proof.outputs) if zeroes(record) else output
     defer_cache(output, model, rerun, on_read := partial(note_read, record, model.training))
     if "logits" in plan.proof.outputs:
         dropped = Dropped(~plan.packing.kept, rerun, on_read)

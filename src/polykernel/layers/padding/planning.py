@@ -14,7 +14,7 @@ from ..rewrite import Wrapper
 from ..rewrite.attention import AttentionCall, MaskFunction
 from .decision import KIND
 from .layer import without_padding
-from .model import deciding
+from .model import deciding, deciding_if_unread
 
 _NO_INTERFACE = "its masks or its attention do not go through transformers' interfaces"
 _WHEN = {
@@ -23,6 +23,7 @@ _WHEN = {
 }
 _DROP = Wrapper(without_padding, is_inside=True)
 _DECIDE = Wrapper(deciding, is_inside=False)
+_DECIDE_IF_UNREAD = Wrapper(deciding_if_unread, is_inside=False)
 _DECIDE_AND_ZERO = Wrapper(partial(deciding, zeroes_when_compiled=True), is_inside=False)
 
 
@@ -57,6 +58,10 @@ def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
         if outcome.replaced or request.unpad:
             plan.wrap(_DECIDE_AND_ZERO if request.unpad and model not in inner else _DECIDE)
             inner.update(model.modules())
+        decoder = getattr(model, "base_model", model)
+        is_inside = decoder is not model and isinstance(decoder, base) and decoder in plans
+        if outcome.replaced and not request.unpad and is_inside and can_wrap(decoder, plans[decoder]):
+            plans[decoder].wrap(_DECIDE_IF_UNREAD)
 
 
 def _layers_in(module: nn.Module, plans: Mapping[nn.Module, Record]) -> Iterator[nn.Module]:

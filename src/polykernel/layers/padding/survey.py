@@ -83,6 +83,12 @@ class Survey:
         inner = {module for layer in layers for module in modules_in(layer)[1:]}
         return _watcher([module for module in watched if module in inner])
 
+    def watcher(self) -> str | None:
+        """Of any module, the model too."""
+        harmless = (*_HARMLESS, _FSDP)
+        is_clear = all(comes_from(hook, harmless) for hook in hooks_of(self.modules[0]))
+        return _watcher(self._watched(harmless) if is_clear else self.modules[:1])
+
     def _watched(self, harmless: tuple[str, ...]) -> list[nn.Module]:
         modules = (each for each in self._hooked if each is not self.modules[0])
         return [each for each in modules if not all(comes_from(hook, harmless) for hook in hooks_of(each))]

@@ -14,7 +14,7 @@ from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modules import children, has_hooks
 from ...ops.projection.conditions import linear_is_torchs
 from ..calls import count_fallback, is_dense, is_ordinary, latest_fallbacks
-from ..logits import KIND, NO_LABELS, call_head, call_linear, count_own_loss
+from ..logits import KIND, NO_LABELS, call_head, call_linear, count_own_loss, has_loss
 
 # The name and class of each module on the way from a model to its head, without either of those.
 Way = tuple[tuple[str, type[nn.Module]], ...]
@@ -29,7 +29,7 @@ def gemm_head(is_torchs: Callable[[Any], bool]) -> Callable[..., Any]:
         model: nn.Module, gemm: Any, labels: object, transpose: Any, input: Any, weight: Any, *bias: Any
     ) -> Any:
         """`gemm` is torch's `linear`, or else a matmul that takes `transpose(weight)`."""
-        if labels is None or is_compiling():
+        if not has_loss(labels):
             count_fallback(model, KIND, NO_LABELS)
         elif is_torchs(gemm) and linear_is_torchs() and is_dense(input) and _is_matrix(weight):
             return call_linear(model, labels, input, weight, *bias)
@@ -47,7 +47,7 @@ def _is_matrix(weight: Any) -> bool:
 def announcer(way: Way, head_name: str) -> Callable[..., Any]:
     def announce(model: nn.Module, callee: Any, labels: object) -> Any:
         """What to call in place of `callee`, the first module on the way."""
-        if labels is None or is_compiling():
+        if not has_loss(labels):
             count_fallback(model, KIND, NO_LABELS)
             return callee
 

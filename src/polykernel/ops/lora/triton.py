@@ -117,7 +117,7 @@ def gate(
         tiles=parts.shape[0] * -(-rows // gemm.rows),
         pointers=[*inputs, _ups(first, first_copies), last_copies, out, parts],
         scalars=[rows, parts.shape[0]],
-        flush_subnormals=True,
+        flush_subnormals=function == "gelu",
         FUNCTION=function,
         WIDTH=width,
         RANK=last.rank,

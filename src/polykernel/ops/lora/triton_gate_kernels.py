@@ -7,7 +7,7 @@
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
-from ...runtime.triton_math import dot
+from ...runtime.triton_math import dot, round_to
 from ...runtime.triton_tiles import own_tiles, store_tile
 from ..activation.triton_kernels import activate
 from .triton_tiles import (
@@ -58,8 +58,9 @@ def adapted_gate(
             x = dot(of_gate, load_factor(ups, col, WIDTH, RANK, True, RANKS, COLS), x)
             factor = load_wide(up, row, col, inside, WIDTH).to(tl.float32)
             factor = dot(of_up, load_factor(ups + RANK * WIDTH, col, WIDTH, RANK, True, RANKS, COLS), factor)
-            value, _ = activate(x, 0.0, FUNCTION, False)
-            product = (value * factor).to(out.dtype.element_ty)
+            # As `activation_forward` rounds, so that zero adapters change no bit: DPO starts from that.
+            value, _ = activate(round_to(x, out), 0.0, FUNCTION, True)
+            product = (round_to(value, out) * round_to(factor, out)).to(out.dtype.element_ty)
             store_tile(out, WIDTH, row, col, inside, product)
             right = tl.trans(load_factor(down, col, WIDTH, RANK, False, RANKS, COLS))
             total = dot(dropped(product, mask, row, col, inside, WIDTH), right, total)

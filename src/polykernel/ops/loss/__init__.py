@@ -1,6 +1,6 @@
 """Cross entropy, alone and fused with the linear layer before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -137,7 +137,7 @@ def linear_cross_entropy(
     """
     if options is not None and not hasattr(options, "batch_chunk_size"):
         raise TypeError(f"options must be torch's LinearCrossEntropyOptions; got {type(options).__name__}")
-    head, size = _autocast(input, linear_weight, linear_bias), options and options.batch_chunk_size
+    head, size = autocast_head(input, linear_weight, linear_bias), options and options.batch_chunk_size
     if workspace_bytes is None and size:
         checks.check_head(*head)
         workspace_bytes = size * linear_weight.shape[0] * head.input.element_size()
@@ -170,7 +170,7 @@ def linear_log_probs(
     >>> linear_log_probs(torch.ones(2, 8), torch.zeros(2, 8), torch.tensor([1, -100]), return_entropy=True)
     (tensor([-0.6931,  0.0000]), tensor([0.6931, 0.0000]))
     """
-    head, temperature = _autocast(input, linear_weight, linear_bias), as_python(temperature)
+    head, temperature = autocast_head(input, linear_weight, linear_bias), as_python(temperature)
     given = _Options("none", ignore_index, 0.0, logit_scale, softcap, 0.0, False, workspace_bytes)
     call = _checked("linear_log_probs", head, target, None, given, temperature)
     _, ignore_index, _, logit_scale, softcap, _, _, workspace = call.options
@@ -222,10 +222,12 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return copy  # type: ignore[no-any-return]
 
 
-def _autocast(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+def autocast_head(
+    input: Tensor, weight: Tensor, bias: Tensor | None, names: Sequence[str] = checks.HEAD_NAMES
+) -> Head:
     """The arguments of `linear`, cast as autocast would cast them."""
     if may_autocast() and isinstance(input, Tensor) and (dtype := autocast_dtype(input)):
-        checks.check_head(input, weight, bias)
+        checks.check_head(input, weight, bias, names)
         input = input if input.dtype == torch.float64 else input.to(dtype)
         weight = weight if weight.dtype == torch.float64 else cast_weight(weight, dtype)
         bias = bias if bias is None or bias.dtype == torch.float64 else bias.to(dtype)

@@ -12,32 +12,38 @@ from .._shards import is_distributed
 from .layout import Head
 
 REDUCTIONS = ("mean", "sum", "none")
+HEAD_NAMES = "input", "linear_weight", "linear_bias"
 
 
-def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> None:
-    check_tensor("input", input, min_dims=1)
-    check_tensor("linear_weight", linear_weight, like=input)
-    if linear_weight.dim() != 2 or linear_weight.shape[1] != input.shape[-1]:
+def check_head(input: Tensor, weight: Tensor, bias: Tensor | None, names: Sequence[str] = HEAD_NAMES) -> None:
+    of_input, of_weight, of_bias = names
+    check_tensor(of_input, input, min_dims=1)
+    check_tensor(of_weight, weight, like=input)
+    if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
         raise ValueError(
-            f"linear_weight must have shape (classes, {input.shape[-1]}), like the last dimension of input; "
-            f"got {tuple(linear_weight.shape)}"
+            f"{of_weight} must have shape (classes, {input.shape[-1]}), like the last dimension of "
+            f"{of_input}; got {tuple(weight.shape)}"
         )
-    if is_distributed(linear_weight) and not is_distributed(input):
+    if is_distributed(weight) and not is_distributed(input):
         raise TypeError(
-            "linear_weight is a DTensor, so input must be one too, to say how the ranks share its tokens. "
-            "Under FSDP, make this call inside the forward of the module that owns the weight"
+            f"{of_weight} is a DTensor, so {of_input} must be one too, to say how the ranks share its "
+            "tokens. Under FSDP, make this call inside the forward of the module that owns the weight"
         )
-    if linear_bias is not None:
-        check_tensor("linear_bias", linear_bias, like=input)
-        check_shape("linear_bias", linear_bias, linear_weight.shape[:1], "one for each class")
+    if bias is not None:
+        check_tensor(of_bias, bias, like=input)
+        check_shape(of_bias, bias, weight.shape[:1], "one for each class")
 
 
 def check_linear(head: Head, target: Tensor, ignore_index: int) -> None:
     check_head(*head)
     check_target(target, head.input, head.linear_weight.shape[0], ignore_index)
-    for name, tensor in (("linear_weight", head.linear_weight), ("linear_bias", head.bias)):
+    check_dtypes(head, HEAD_NAMES)
+
+
+def check_dtypes(head: Head, names: Sequence[str]) -> None:
+    for name, tensor in zip(names[1:], head[1:], strict=True):
         if tensor is not None and tensor.dtype != head.input.dtype:
-            raise TypeError(f"{name} must have input's dtype, {head.input.dtype}; got {tensor.dtype}")
+            raise TypeError(f"{name} must have {names[0]}'s dtype, {head.input.dtype}; got {tensor.dtype}")
 
 
 def check_target(target: Tensor, input: Tensor, classes: int, ignore_index: int) -> None:

@@ -37,12 +37,12 @@ class Chunks:
     """Of the GEMM with the softmax as its epilogue, if that runs."""
 
 
-def default_workspace(head: Head, falls_back: bool) -> int:
+def default_workspace(head: Head, falls_back: bool, *, is_frozen: bool = False) -> int:
     defaults = FALLBACK_WORKSPACE_BYTES if falls_back else DEFAULT_WORKSPACE_BYTES
     if head.input.is_cpu:
         return defaults["cpu"]
     # More chunks cost little where no gradient of the weight is summed over them.
-    is_frozen = head.input.requires_grad and not head.linear_weight.requires_grad
+    is_frozen = is_frozen or (head.input.requires_grad and not head.linear_weight.requires_grad)
     return defaults["accelerator"] // (1 + (is_frozen and not falls_back))
 
 

@@ -38,7 +38,7 @@ def rescale(tensor: Tensor, factor: Tensor) -> None:
 def _block(
     weight: Tensor | None, formula: Formula, logits: Tensor, gradient: Tensor | None, tokens: Tokens[Tensor]
 ) -> None:
-    target, d_losses, d_squares, d_entropies, losses, squares, entropies, predictions, statistics = tokens
+    target, d_losses, d_squares, d_entropies, losses, squares, entropies, predictions, statistics, *_ = tokens
     (ignore_index, smoothing, scale, softcap), width = formula, logits.shape[1]
     kept, places = target != ignore_index, target.clamp(0, width - 1)
     z, tanh = logits.to(torch.float32, copy=True), None
@@ -65,6 +65,10 @@ def _block(
         losses.copy_(loss.where(kept, 0.0))
         if squares is not None:
             squares.copy_((peak + log_total).square().where(kept, 0.0))
+        if tokens.means is not None:
+            tokens.means.copy_((z.mean(1) + peak).where(kept, 0.0))
+        if tokens.collisions is not None:
+            tokens.collisions.copy_((exponentials.square().sum(1) / total.square()).where(kept, 0.0))
         if entropies is not None:
             # A masked class adds nothing, not 0 * -inf.
             mean = (z.masked_fill_(z.isneginf(), 0.0) * exponentials).sum(1) / total

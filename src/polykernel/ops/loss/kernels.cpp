@@ -27,7 +27,7 @@ template <class Format, bool Extras>
 struct Losses {
   Matrix<Format> logits, gradient;
   Column<Index> target, predictions;
-  Column<float> weight, losses, squares, entropies, statistics, d_losses, d_squares, d_entropies;
+  Column<float> weight, losses, squares, entropies, statistics, means, collisions, d_losses, d_squares, d_entropies;
   Index width, ignore_index;
   double smoothing, scale, softcap;
 
@@ -35,7 +35,7 @@ struct Losses {
     const Index wanted = target.get(index);
     if (wanted == ignore_index) return skip(index);
     const Row<Format, Extras> row{logits[index],  {weight.address, Dtype::float32}, width, float(scale),
-                                  float(softcap), smoothing != 0, bool(predictions)};
+                                  float(softcap), smoothing != 0, bool(predictions), bool(means)};
     const double own = (1 - smoothing) * (weight ? weight.get(wanted) : 1), spread = smoothing / double(width);
     const RowSums sums = losses ? measure(row, index, wanted, own, spread) : recall(index);
     if (!gradient) return;
@@ -54,6 +54,8 @@ struct Losses {
     double loss = own * (sums.peak - chosen + log_total);
     if (smoothing != 0) loss += spread * (sums.weights * (sums.peak - pivot + log_total) - sums.heights);
     record(index, loss, log_sum * log_sum, log_total - sums.moment / sums.total, sums);
+    means.set(index, float(pivot + sums.heights / double(width)));
+    collisions.set(index, float(sums.pairs / (sums.total * sums.total)));
     return sums;
   }
 
@@ -73,6 +75,8 @@ struct Losses {
 
   void skip(Index index) const {
     if (losses) record(index, 0, 0, 0, {0, 0, 0, 0, 0, -1});
+    means.set(index, 0);
+    collisions.set(index, 0);
     if (gradient) for_each_chunk(0, width, [&](Chunk chunk) { gradient[index].store(chunk, 0.0f); });
   }
 };
@@ -82,6 +86,7 @@ struct Losses {
 void token_losses(Address logits, Address d_losses, Address d_squares, Address d_entropies,
                   Address gradient, Address target, Address weight, Address losses, Address squares,
                   Address entropies, Address predictions, Address statistics,
+                  Address means, Address collisions,
                   Index logits_stride, Index d_loss_stride, Index d_square_stride,
                   Index d_entropy_stride, Index gradient_stride, Index rows, Index width, Dtype dtype,
                   Index ignore_index, double smoothing, double scale, double softcap) {
@@ -89,7 +94,7 @@ void token_losses(Address logits, Address d_losses, Address d_squares, Address d
     with_constant(softcap != 0 || smoothing != 0 || entropies != 0, [&](auto extras) {
       const Losses<decltype(format), decltype(extras)::value> work{
           {logits, dtype, logits_stride}, {gradient, dtype, gradient_stride},
-          {target}, {predictions}, {weight}, {losses}, {squares}, {entropies}, {statistics},
+          {target}, {predictions}, {weight}, {losses}, {squares}, {entropies}, {statistics}, {means}, {collisions},
           {d_losses, d_loss_stride}, {d_squares, d_square_stride}, {d_entropies, d_entropy_stride},
           width, ignore_index, smoothing, scale, softcap};
       parallel_for(rows, width, [=](Index begin, Index end) {

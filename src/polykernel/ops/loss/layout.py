@@ -70,6 +70,10 @@ class Tokens(NamedTuple, Generic[T]):
     predictions: T | None = None
     statistics: T | None = None
     """`[rows, 3]`: max(z), sum(exp(z - max(z))) and sum(weight). Written with `losses`, and else read."""
+    means: T | None = None
+    """Of z. Only together with `entropies`, and with no class weights."""
+    collisions: T | None = None
+    """The sum of the squared probabilities. Only together with `entropies`."""
 
 
 # `(logits, gradient, padding, tokens)` fills in the tokens' outputs and any `gradient`, which may be

@@ -216,7 +216,7 @@ def _linear_token_losses_backward(
 def _(
     head: Head, labels: Labels, formula: Formula, settings: Settings, _: Upstream, needs: HeadNeeds
 ) -> Gradients:
-    return _empty_gradients(head, needs)
+    return empty_gradients(head, needs)
 
 
 @_linear_token_losses_backward.flops
@@ -229,7 +229,7 @@ def _reference_loss(
 ) -> Reduced:
     """An export makes no gradients ahead, so those results have no elements."""
     outputs = _reference_outputs(head, labels, formula, settings)
-    return *weighted_sum(outputs, factors), *_empty_gradients(head, HeadNeeds())
+    return *weighted_sum(outputs, factors), *empty_gradients(head, HeadNeeds())
 
 
 @operator(reference=_reference_loss, runs_anywhere=True)
@@ -247,7 +247,7 @@ def _(
     head: Head, labels: Labels, formula: Formula, settings: Settings, _: Factors, needs: HeadNeeds
 ) -> Reduced:
     losses, squares, __, predictions = empty_outputs(head.input, head.input.shape[0], *settings.asked)
-    return losses.new_empty(()), squares, predictions, *_empty_gradients(head, needs)
+    return losses.new_empty(()), squares, predictions, *empty_gradients(head, needs)
 
 
 @linear_cross_entropy.flops
@@ -383,7 +383,7 @@ def unwatched(head: Head) -> Head:
         return head._replace(linear_weight=head.linear_weight.detach())
 
 
-def _empty_gradients(head: Head, needs: HeadNeeds) -> Gradients:
+def empty_gradients(head: Head, needs: HeadNeeds) -> Gradients:
     x, weight, _ = head
     return (
         x.new_empty(x.shape if needs.needs_input else 0),

@@ -17,6 +17,7 @@ struct RowSums {
   double weights = 0;         // weight
   double heights = 0;         // weight * (z - pivot)
   Index place = 0;            // of the first largest logit
+  double pairs = 0;           // e * e
 };
 
 // dz = e * (level + tilt * (z - peak)) - spread * weight, less `own` at the target.
@@ -32,7 +33,7 @@ struct Row {
   Array<Float32> weight;
   Index width;
   float scale, softcap;
-  bool smoothed, predicts;
+  bool smoothed, predicts, averages;
 
   static constexpr Index kBlock = 32 * kLanes;
 
@@ -90,7 +91,7 @@ struct Row {
     for_each_chunk(begin, end, [&](Chunk chunk) {
       const Vec z = transform(chunk).z;
       peaks = at_least(peaks, block[count++] = within<Format>(chunk, z, -kInfinity));
-      if (Extras && smoothed) {
+      if (Extras && (smoothed || averages)) {
         weights = weights + within<Format>(chunk, class_weights(chunk));
         heights = heights + within<Format>(chunk, (z - pivot) * class_weights(chunk));
       }
@@ -99,17 +100,19 @@ struct Row {
       const double drop = double(sums.peak) - peak, shrink = __builtin_exp(drop);
       sums.moment = shrink * (sums.moment + drop * sums.total);
       sums.total *= shrink;
+      sums.pairs *= shrink * shrink;
       sums.peak = peak;
     }
-    Vec total = 0.0f, moment = 0.0f;
+    Vec total = 0.0f, moment = 0.0f, pairs = 0.0f;
     for (int index = 0; index < count; ++index) {
       const Vec below = block[index] - sums.peak, term = exp(below);
       total = total + term;
-      if (Extras) moment = fma(term, at_least(below, kVanished), moment);
+      if (Extras) moment = fma(term, at_least(below, kVanished), moment), pairs = fma(term, term, pairs);
     }
     sums.total += sum_lanes(total);
     if (Extras) {
       sums.moment += sum_lanes(moment);
+      sums.pairs += sum_lanes(pairs);
       sums.weights += sum_lanes(weights);
       sums.heights += sum_lanes(heights);
     }

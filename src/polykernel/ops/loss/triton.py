@@ -31,7 +31,8 @@ def token_losses(plan: Plan, call: RowCall, rows: int, width: int) -> None:
         element_bytes=logits.dtype.itemsize,
         live_copies=LIVE_COPIES_WITH_OPTIONS if options else LIVE_COPIES,
         depth=DEPTH_WITH_OPTIONS // (1 + crowded) if options else DEPTH,
-        warps=TWO_PASS_WARPS // (1 + crowded) if tokens.losses and call.gradient else WARPS,
+        # A policy's scores and its reference's must sum in one order, though only one has a gradient.
+        warps=TWO_PASS_WARPS // (1 + crowded) if tokens.means or (tokens.losses and call.gradient) else WARPS,
     )
     gradient = call.gradient and call.gradient.buffer
     launch(

@@ -17,12 +17,12 @@ NO_COLUMN = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _exp(x: tl.tensor) -> tl.tensor:
+def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
-def _transform(  # type: ignore[no-untyped-def]
+def transform(  # type: ignore[no-untyped-def]
     logit: tl.tensor, scale: tl.tensor, softcap: tl.tensor, SCALED: tl.constexpr, CAPPED: tl.constexpr
 ):
     """What the softmax sees, and the cap's slope."""
@@ -36,12 +36,12 @@ def _transform(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _block(DEPTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+def block_columns(DEPTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     return tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
 
 
 @triton.jit
-def _measure(  # type: ignore[no-untyped-def]
+def measure(  # type: ignore[no-untyped-def]
     logits: tl.tensor,
     weight: tl.tensor,
     pivot: tl.tensor,
@@ -57,47 +57,48 @@ def _measure(  # type: ignore[no-untyped-def]
 ):
     """One pass. The compiler drops whichever results the caller does not use.
 
-    They are max(z), sum(e) for e = exp(z - max), sum(e * (z - max)), sum(weight), sum(weight * (z - pivot))
-    and the first largest logit's column.
+    They are max(z), sum(e) for e = exp(z - max), sum(e * (z - max)), sum(weight), sum(weight * (z - pivot)),
+    the first largest logit's column, and sum(e * e).
     """
     peaks, tops = tl.full((LANES,), LOWEST, tl.float32), tl.full((LANES,), -float("inf"), tl.float32)
     totals, moments = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     weights, heights = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
-    places = tl.arange(0, LANES)
+    places, pairs = tl.arange(0, LANES), tl.zeros((LANES,), tl.float32)
     for start in range(0, WIDTH, DEPTH * LANES):
-        cols = start + _block(DEPTH, LANES)
+        cols = start + block_columns(DEPTH, LANES)
         logit = tl.load(logits + cols, cols < PADDED, -float("inf")).to(tl.float32)
         if PADDED != WIDTH:
             logit = tl.where(cols < WIDTH, logit, -float("inf"))
-        z, _ = _transform(logit, scale, softcap, SCALED, CAPPED)
+        z, _ = transform(logit, scale, softcap, SCALED, CAPPED)
         if CAPPED:
             z = tl.where(cols < WIDTH, z, -float("inf"))
         raised = tl.maximum(peaks, tl.max(z, 0))
         drop, below = peaks - raised, z - raised[None, :]
-        shrink, terms = _exp(drop), _exp(below)
+        shrink, terms = exp(drop), exp(below)
         moments = shrink * tl.fma(tl.maximum(drop, VANISHED), totals, moments)
         moments += tl.sum(terms * tl.maximum(below, VANISHED), 0)
         peaks, totals = raised, tl.fma(totals, shrink, tl.sum(terms, 0))
-        if SMOOTHED:
-            height = tl.where(cols < WIDTH, z - pivot, 0.0)
-            if weight is not None:
-                class_weight = tl.load(weight + cols, cols < WIDTH, 0.0)
-                weights += tl.sum(class_weight, 0)
-                height *= class_weight
-            heights += tl.sum(height, 0)
+        pairs = tl.fma(pairs, shrink * shrink, tl.sum(terms * terms, 0))
+        height = tl.where(cols < WIDTH, z - pivot, 0.0)
+        if SMOOTHED and weight is not None:
+            class_weight = tl.load(weight + cols, cols < WIDTH, 0.0)
+            weights += tl.sum(class_weight, 0)
+            height *= class_weight
+        heights += tl.sum(height, 0)
         key = tl.where(logit == logit, logit, float("inf"))  # As in argmax, NaN wins.
         top = tl.max(key, 0)
         places = tl.where(top > tops, tl.min(tl.where(key == top[None, :], cols, NO_COLUMN), 0), places)
         tops = tl.maximum(tops, top)
     peak = tl.max(peaks, 0)
     drop = peaks - peak
-    shrink = _exp(drop)
+    shrink = exp(drop)
     moment = tl.sum(shrink * tl.fma(tl.maximum(drop, VANISHED), totals, moments), 0)
     weight_sum = tl.full((), WIDTH, tl.float32)
     if weight is not None:
         weight_sum = tl.sum(weights, 0)
     place = tl.min(tl.where(tops == tl.max(tops, 0), places, NO_COLUMN), 0)
-    return peak, tl.sum(totals * shrink, 0), moment, weight_sum, tl.sum(heights, 0), place
+    paired = tl.sum(pairs * shrink * shrink, 0)
+    return peak, tl.sum(totals * shrink, 0), moment, weight_sum, tl.sum(heights, 0), place, paired
 
 
 @kernel
@@ -110,6 +111,8 @@ def token_losses(
     entropies: tl.tensor,
     predictions: tl.tensor,
     statistics: tl.tensor,
+    means: tl.tensor,
+    collisions: tl.tensor,
     d_losses: tl.tensor,
     d_squares: tl.tensor,
     d_entropies: tl.tensor,
@@ -146,11 +149,11 @@ def token_losses(
         if valid & (wanted != ignore_index):
             chosen_weight = _read(weight, wanted, 1.0)
             own, spread = (1.0 - smoothing) * chosen_weight, smoothing * (1.0 / WIDTH)
-            chosen, chosen_slope = _transform(tl.load(source + wanted), scale, softcap, SCALED, CAPPED)
+            chosen, chosen_slope = transform(tl.load(source + wanted), scale, softcap, SCALED, CAPPED)
             if losses is not None:
                 # Summed about a logit of the row, smoothing loses no digits to an offset that all share.
                 pivot = tl.where(chosen > -float("inf"), chosen, 0.0)
-                peak, total, moment, weight_sum, height, place = _measure(
+                peak, total, moment, weight_sum, height, place, paired = measure(
                     source, weight, pivot, scale, softcap,
                     WIDTH, PADDED, SMOOTHED, SCALED, CAPPED, DEPTH, LANES
                 )  # fmt: skip
@@ -166,6 +169,8 @@ def token_losses(
                 _record(squares, row, (peak + log_total) * (peak + log_total))
                 _record(entropies, row, log_total - moment / total)
                 _record(predictions, row, place)
+                _record(means, row, tl.fma(height, 1.0 / WIDTH, pivot))
+                _record(collisions, row, paired / (total * total))
                 _record(statistics, 3 * row, peak)
                 _record(statistics, 3 * row + 1, total)
                 _record(statistics, 3 * row + 2, weight_sum)
@@ -186,9 +191,9 @@ def token_losses(
                 tl.debug_barrier()  # Every thread has read the target's logit before one overwrites it.
                 # From the end, which the first pass has left in the cache, and making room there as it goes.
                 for block in range(BLOCKS):
-                    cols = (BLOCKS - 1 - block) * BLOCK + _block(DEPTH, LANES)
+                    cols = (BLOCKS - 1 - block) * BLOCK + block_columns(DEPTH, LANES)
                     logit = tl.load(source + cols, cols < PADDED, eviction_policy="evict_first")
-                    z, slope = _transform(logit, scale, softcap, SCALED, CAPPED)
+                    z, slope = transform(logit, scale, softcap, SCALED, CAPPED)
                     dz = _softmax_term(z - peak, level, tilt, d_entropies)
                     if SMOOTHED and weight is not None:
                         dz -= spread * tl.load(weight + cols, cols < WIDTH, 0.0)
@@ -204,6 +209,8 @@ def token_losses(
             _record(squares, row, 0.0)
             _record(entropies, row, 0.0)
             _record(predictions, row, -1)
+            _record(means, row, 0.0)
+            _record(collisions, row, 0.0)
             if losses is not None:
                 for field in tl.static_range(3):
                     _record(statistics, 3 * row + field, 0.0)
@@ -211,16 +218,19 @@ def token_losses(
                 for start in range(0, WIDTH, BLOCK):
                     zeros = tl.zeros((DEPTH, LANES), tl.float32)
                     _write(
-                        gradient + row * gradient_stride * VECTOR, start + _block(DEPTH, LANES), zeros, PADDED
+                        gradient + row * gradient_stride * VECTOR,
+                        start + block_columns(DEPTH, LANES),
+                        zeros,
+                        PADDED,
                     )
 
 
 @triton.jit
 def _softmax_term(below: tl.tensor, level: tl.tensor, tilt: tl.tensor, d_entropies: tl.tensor) -> tl.tensor:
     if d_entropies is not None:
-        term = _exp(below) * tl.fma(tl.maximum(below, VANISHED), tilt, level)
+        term = exp(below) * tl.fma(tl.maximum(below, VANISHED), tilt, level)
     else:
-        term = _exp(below) * level
+        term = exp(below) * level
     return term
 
 

@@ -1,0 +1,45 @@
+"""`torch_compile=True`. A graph must return real logits, so only what lies below the head is compiled."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+from torch import nn
+
+from ..._compat.many_modules import COMPILED_CALL
+from ..stack.planning import layers_of
+
+
+def compile_below_the_head(
+    trainer: Any, model: Any, put: Callable[[object, str, object], None], undo: ExitStack
+) -> None:
+    """`put` sets an attribute until `restore`."""
+    accelerator, decoder = trainer.accelerator, model.base_model
+    plugin, prepare = accelerator.state.dynamo_plugin, accelerator.prepare
+    none = type(plugin.backend).NO
+    if plugin.backend == none or decoder is model or trainer.is_deepspeed_enabled or not COMPILED_CALL:
+        return
+    is_regional = getattr(plugin, "use_regional_compilation", False)
+    for part in (is_regional and layers_of(decoder)) or [decoder]:
+        _compile(part, plugin.to_kwargs(), undo)
+
+    def uncompiled(method: Any) -> Any:
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            backend, plugin.backend = plugin.backend, none  # All of a process's accelerators share it.
+            try:
+                return method(*args, **kwargs)
+            finally:
+                plugin.backend = backend
+
+        return call
+
+    put(accelerator, "prepare", uncompiled(prepare))
+    put(accelerator, "prepare_model", uncompiled(accelerator.prepare_model))
+
+
+def _compile(module: nn.Module, options: dict[str, Any], undo: ExitStack) -> None:
+    if vars(module).get(COMPILED_CALL) is None:
+        module.compile(**options)  # type: ignore[no-untyped-call]
+        undo.callback(vars(module).pop, COMPILED_CALL, None)

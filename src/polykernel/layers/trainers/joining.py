@@ -1,0 +1,202 @@
+"""Which of a trainer's methods get a stand-in. They are set on the instance, and all else stays its own."""
+
+import inspect
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ..calls import count_call
+from ..decorators import with_globals
+from ..entries import Entry
+from ..logits import KIND as LOSS
+from ..logits import loss_follows
+from ..padding import pads_unread
+from ..record import ATTRIBUTE, record_of
+from . import losses
+from .chunked_head import VERDICT, keep_trls_head
+from .compiling import compile_below_the_head
+from .confirming import why_not_alike
+from .models import language_model_in, models_of
+
+KIND = "trainer"
+_LIBRARIES = "transformers", "trl"
+# A subclass that has one of these may make its loss of anything.
+_LOSS_METHODS = (
+    "compute_loss",
+    "_compute_loss",
+    "generalized_jsd_loss",
+    "_get_per_token_logps_and_entropies",
+)
+_WITH_CHUNKED_HEAD = {"SFTTrainer", "DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
+_DIVERGENCE = "_chunked_divergence_loss"
+_UNKNOWN = "this trainer, or this release of TRL, makes its loss in a way that is not known"
+_ONLY_LAYERS = "; only the layers are kernelized"
+_PRECOMPUTED = "; the reference's log-probabilities were computed before kernelize, and round differently"
+
+
+@dataclass
+class Joined:
+    """What `kernelize` leaves on a trainer."""
+
+    refusal: str | None = None
+    calls: int = 0
+    fallbacks: dict[str, int] = field(default_factory=dict)
+    undo: ExitStack = field(default_factory=ExitStack)
+
+    def count(self, reason: str | None) -> None:
+        if reason is None:
+            self.calls += 1
+        else:
+            self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        attributes = vars(owner)
+        self.undo.callback(
+            _put_back, attributes, name, value, {name: attributes[name]} if name in attributes else {}
+        )
+        attributes[name] = value
+
+
+def _put_back(attributes: dict[str, Any], name: str, ours: object, earlier: dict[str, Any]) -> None:
+    if attributes.get(name) is ours:
+        del attributes[name]
+        attributes.update(earlier)
+
+
+def join(trainer: Any) -> None:
+    """Once its models are kernelized."""
+    joined = vars(trainer)[ATTRIBUTE] = Joined()
+    stock = next(cls for cls in type(trainer).__mro__ if cls.__module__.partition(".")[0] in _LIBRARIES)
+    models = [found for each in models_of(trainer).values() if (found := language_model_in(each)) is not None]
+    if own := next((name for name in _LOSS_METHODS if _is_own(trainer, stock, name)), None):
+        joined.refusal = f"it has a {own} of its own"
+    else:
+        joined.refusal = _why_not_built_in(models) or _route(trainer, stock.__name__, joined, models)
+    for model in models if joined.refusal else ():  # A policy and its reference must go the same way.
+        keep_trls_head(model, joined.refusal or "")
+    if models and not joined.refusal:
+        compile_below_the_head(trainer, models[0], joined.set, joined.undo)
+
+
+def leave(trainer: Any) -> None:
+    if (joined := vars(trainer).pop(ATTRIBUTE, None)) is not None:
+        joined.undo.close()
+
+
+def entries_of(trainer: Any) -> list[Entry]:
+    if (joined := vars(trainer).get(ATTRIBUTE)) is None:
+        return []
+    if joined.refusal:
+        return [Entry("(trainer)", KIND, "", joined.refusal + _ONLY_LAYERS)]
+    reason = "its loss runs on ours" + _PRECOMPUTED * bool(getattr(trainer, "precompute_ref_logps", False))
+    return [Entry("(trainer)", KIND, "trainer", reason, joined.calls, dict(joined.fallbacks))]
+
+
+def _is_own(trainer: Any, stock: type, name: str) -> bool:
+    own = inspect.getattr_static(trainer, name, None)
+    home = getattr(inspect.unwrap(getattr(own, "__func__", own)), "__module__", None) or _LIBRARIES[0]
+    return own is not inspect.getattr_static(stock, name, None) or home.partition(".")[0] not in _LIBRARIES
+
+
+def _why_not_built_in(models: list[Any]) -> str | None:
+    records = [*map(record_of, models)]
+    if not records or not all(record and record.request for record in records):
+        return "its model is not one of transformers' with a kernel"
+    return records[0].request.why_not_built_in(LOSS)  # type: ignore[union-attr]
+
+
+def _route(trainer: Any, name: str, joined: Joined, models: list[Any]) -> str | None:
+    """The reason why there is none, if so."""
+    if name in ("Trainer", "Seq2SeqTrainer"):
+        smooths = trainer.compute_loss_func is None and _smooth(trainer, joined)
+        _scope(trainer, joined, defers=smooths, drops=trainer.compute_loss_func is None)
+    elif name in _WITH_CHUNKED_HEAD:
+        verdicts = (vars(model)[ATTRIBUTE].resources.get(VERDICT, _UNKNOWN) for model in models)
+        if reason := next(filter(None, verdicts), None):
+            return reason  # type: ignore[no-any-return]
+        smooths = name == "SFTTrainer" and trainer.compute_loss_func is None and _smooth(trainer, joined)
+        _scope(trainer, joined, defers=smooths, drops=smooths)
+    elif name == "GKDTrainer":
+        return _gkd(trainer, joined)
+    else:
+        return _distillation(trainer, joined, models) if name == "DistillationTrainer" else _UNKNOWN
+    return None
+
+
+def _scope(trainer: Any, joined: Joined, *, defers: bool, drops: bool, counts: bool = True) -> None:
+    """In `compute_loss`, unless that returns the outputs, the logits serve only the loss."""
+    theirs = trainer.compute_loss
+
+    @wraps(theirs)
+    def compute_loss(model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            # A gradient of returned logits could be asked for, and only the fused cross entropy has one.
+            if defers and (counts or not (return_outputs and torch.is_grad_enabled())):
+                stack.enter_context(loss_follows())
+            if drops and not return_outputs and (labels := inputs.get("labels")) is not None:
+                stack.enter_context(pads_unread(labels, inputs.get("shift_labels")))
+            joined.calls += counts and not defers
+            return theirs(model, inputs, return_outputs, *args, **kwargs)
+
+    joined.set(trainer, "compute_loss", compute_loss)
+
+
+def _smooth(trainer: Any, joined: Joined) -> bool:
+    """Whether it has label smoothing, on our loss."""
+    if (theirs := trainer.label_smoother) is None or not type(theirs).__module__.startswith("transformers."):
+        return False
+    if why_not_alike(losses.try_smoother, losses.Smoother(theirs, _uncounted, is_trial=True), theirs):
+        return False
+    joined.set(trainer, "label_smoother", losses.Smoother(theirs, joined.count))
+    return True
+
+
+def _gkd(trainer: Any, joined: Joined) -> str | None:
+    if (theirs := getattr(trainer, "generalized_jsd_loss", None)) is None:
+        return _UNKNOWN
+    trial = partial(
+        losses.try_divergence_of_logits, counts="num_items_in_batch" in inspect.signature(theirs).parameters
+    )
+    if reason := why_not_alike(
+        trial, partial(losses.divergence_of_logits, theirs, _uncounted, losses.with_unit_heads), theirs
+    ):
+        return reason
+    joined.set(
+        trainer, "generalized_jsd_loss", partial(losses.divergence_of_logits, theirs, joined.count, None)
+    )
+    _scope(trainer, joined, defers=True, drops=True, counts=False)
+    return None
+
+
+def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None:
+    method = inspect.getattr_static(trainer, "_compute_loss", None)
+    if type(method) is not FunctionType or _DIVERGENCE not in method.__code__.co_names:
+        return _UNKNOWN
+    theirs = method.__globals__[_DIVERGENCE]
+    if reason := why_not_alike(
+        losses.try_divergence_of_heads, partial(losses.divergence_of_heads, theirs, _uncounted), theirs
+    ):
+        return reason
+
+    def count(reason: str | None) -> None:
+        joined.count(reason)
+        for model in models if reason is None else ():
+            count_call(model, LOSS)
+
+    def compute_loss(*args: Any, **kwargs: Any) -> Any:
+        names = {_DIVERGENCE: partial(losses.divergence_of_heads, theirs, count)}
+        with pads_unread(owners=models):  # It reads from the prompt's last token on, and masks the pads out.
+            return with_globals(method, names if method.__globals__[_DIVERGENCE] is theirs else {})(
+                trainer, *args, **kwargs
+            )
+
+    joined.set(trainer, "_compute_loss", compute_loss)
+    return None
+
+
+def _uncounted(_: str | None) -> None:
+    pass

@@ -1,0 +1,41 @@
+"""What a trainer is, and which models it has."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from ..._compat.modules import children
+
+_MODELS = "model", "ref_model", "teacher_model", "teacher_models"
+
+
+def is_trainer(subject: object) -> bool:
+    return isinstance(subject, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+
+
+def models_of(subject: Any) -> dict[str, nn.Module]:
+    """By path. Reward models are left out: they only score, and their numbers need match no other's."""
+    if isinstance(subject, nn.Module):
+        return {"": subject}
+    if not is_trainer(subject):
+        raise TypeError(f"model must be a torch.nn.Module or a Trainer; got {type(subject).__name__}")
+    if subject.model_init is not None:
+        raise ValueError(
+            "this trainer makes a new model for each run, so call kernelize inside its model_init"
+        )
+    paths: dict[nn.Module, str] = {}
+    for name in _MODELS:
+        found = vars(subject).get(name)
+        for key, model in found.items() if isinstance(found, dict) else [(None, found)]:
+            if isinstance(model, nn.Module):
+                paths.setdefault(model, name if key is None else f"{name}.{key}")
+    return {path: model for model, path in paths.items()}
+
+
+def language_model_in(model: nn.Module) -> nn.Module | None:
+    """The outermost of transformers' models, inside whatever PEFT, DDP or an engine has put round it."""
+    base, level = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()), [model]
+    while level and not any(isinstance(each, base) for each in level):
+        level = [child for each in level for child in children(each).values() if child is not None]
+    return next((each for each in level if isinstance(each, base)), None)
