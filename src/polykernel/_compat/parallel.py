@@ -1,8 +1,9 @@
-"""What FSDP, tensor parallelism and Accelerate put on a linear layer.
+"""What FSDP, DeepSpeed, tensor parallelism and Accelerate put on a linear layer.
 
 Each wrapper is known by where its code comes from. One that is not recognised gives None, and is then called.
 """
 
+from collections.abc import Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -16,7 +17,8 @@ _READS_WRAPPERS = probe("torch.distributed.fsdp:FSDPModule._get_fsdp_state", lam
 FSDP_MANAGED = "_is_fsdp_managed_module"
 # They look at every output of a model, but only to learn when backward begins.
 DDP_MODULE = "torch.nn.parallel.distributed"
-DATA_PARALLEL_MODULES = (DDP_MODULE, "torch.distributed.fsdp.")
+DEEPSPEED = "deepspeed."
+DATA_PARALLEL_MODULES = (DDP_MODULE, "torch.distributed.fsdp.", DEEPSPEED)
 
 
 def has_backward_hooks(layer: nn.Module) -> bool:
@@ -29,6 +31,34 @@ def fsdp_policy(layer: Any, hooks: list[Any]) -> Any:
     if not _READS_WRAPPERS or not all(_origin(hook).startswith("torch.distributed.fsdp.") for hook in hooks):
         return None
     return getattr(getattr(layer, "_get_fsdp_state", lambda: None)(), "_mp_policy", None)
+
+
+def is_partitioned(weight: object) -> bool:
+    """By ZeRO-3, which gathers it only for a while."""
+    return hasattr(weight, "ds_id")
+
+
+def are_zeros(hooks: list[Any]) -> bool:
+    """Whether they are ZeRO-3's."""
+    return all(_origin(hook).startswith(DEEPSPEED) for hook in hooks)
+
+
+def is_zeros_linear(function: object) -> bool:
+    """ZeRO-3's patch of torch's `linear`, which differs only in saving the weight itself."""
+    return _origin(function) == "deepspeed.runtime.zero.linear.zero3_linear_wrap"
+
+
+def whole_shapes(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Sequence[int]]]:
+    """Of the parameters that ZeRO-3 or FSDP1 has cut into flat parts, with their modules and names."""
+    for module in modules:
+        for name, each in module.named_parameters(recurse=False, remove_duplicate=False):
+            if is_partitioned(each):
+                yield module, name, each.ds_shape  # type: ignore[attr-defined]
+        if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
+            for info, shape in zip(
+                getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ()), strict=False
+            ):
+                yield info.module, info.param_name, shape
 
 
 def device_hook(layer: Any) -> Any:

@@ -14,6 +14,7 @@ from .device import Device, target_of
 from .mapping import Request, users_names
 from .mode import EVERY_USE, LOOKUP_ORDER, KernelizeFallback, Mode
 from .outer import without_wrappers
+from .partitioned import with_whole_shapes
 from .placement import placements
 from .planner import plan_model
 from .record import Record
@@ -94,7 +95,8 @@ def apply_requests(
 ) -> dict[nn.Module, Record]:
     """Plan for a whole model, whose root comes first, and replace the layers that are `wanted`."""
     with without_wrappers(requests, with_our_head):
-        records = plan_model(requests)
+        with with_whole_shapes(requests):
+            records = plan_model(requests)
         for module, request in requests.items():
             uninstall(module)
             # Any parent may be pickled, and must then be kernelized as a whole.

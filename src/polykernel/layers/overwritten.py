@@ -5,6 +5,7 @@ kernel's node is given a copy on write, which takes no memory or kernel unless s
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch import Tensor, float32, is_grad_enabled
@@ -60,6 +61,11 @@ def saving_copies(
         result = function(*inputs, *args, **kwargs)
     storages.clear()  # The node keeps `pack`.
     return result
+
+
+def saving_in_place() -> AbstractContextManager[None]:
+    """As autograd saves tensors where no hooks are in force."""
+    return saved_tensors_hooks(lambda x: (x.detach(), version_of(x)), _unpack)
 
 
 def _saves_input(formula: Formula, x: Tensor) -> bool:

@@ -8,6 +8,7 @@ so whatever a model or its caller does with them is right.
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,13 +18,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from ..._compat import subclasses
-from ..._compat.autograd import fast_apply
-from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE
+from ..._compat.autograd import fast_apply, saved_tensors_hooks
+from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE, DEEPSPEED
 from ..._compat.subclasses import calling_module, disable_dynamo, isolated
 from ..._compat.tensors import assert_on_device
 from ..._compat.versions import storage_address
 from ...ops.loss.term import Term
 from ..calls import count_call, count_fallback, latest_fallbacks
+from ..overwritten import saving_in_place
+from ..recomputation import PASS
 from .loss import fused_loss
 from .memory import Valueless, share_memory
 from .operands import LOCK, Operands, Watch, can_watch, is_shared, name_of
@@ -264,7 +267,10 @@ def _function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             call.observe_gradient(name)
     elif name == "tanh":
         # The graph saves an alias of the result. No program can read that, so it must not keep the watch.
-        known, result = len(call.tensors), func(*args, **kwargs)
+        known, hooks = len(call.tensors), saved_tensors_hooks(False)
+        # A hook that offloads it would read it. A checkpoint's does not.
+        with saving_in_place() if hooks and call.operands and not hasattr(hooks[0], PASS) else nullcontext():
+            result = func(*args, **kwargs)
         for reference in call.tensors[known:]:
             if (alias := reference()) is not None and alias is not result:
                 alias.watch, alias.is_saved = None, True
@@ -272,6 +278,8 @@ def _function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     elif name == "clone" and call.operands and first.is_contiguous() and calling_module() == DDP_MODULE:
         # To find unused parameters, which Trainer asks for by default, DDP clones every output.
         return first.derived(first.step.cloned())
+    elif name == "detach" and call.operands and calling_module().startswith(DEEPSPEED):
+        return first.derived(first.step)  # ZeRO-3 passes every output through an autograd function.
     elif name == "detach" and calling_module() == nn.parameter.__name__:
         # `nn.Parameter(logits)` demands that it keep the type.
         values, parameter = first.value(name), first.derived(first.step)

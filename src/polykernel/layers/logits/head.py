@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ..._compat.modes import function_modes
 from ..._compat.modules import has_hooks, is_linear, own_parameters
-from ..._compat.parallel import FSDP_MANAGED
+from ..._compat.parallel import FSDP_MANAGED, is_zeros_linear
 from ..._compat.subclasses import MISSING, unpatched_linear
 from ...ops._context import autocast_dtype, runs_directly
 from ...ops._shards import local, whole
@@ -61,7 +61,12 @@ def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
         count_fallback(model, KIND, NO_LABELS)
         return head(input)
     layer, make_term, refusal = (head, None, None) if isinstance(head, nn.Linear) else unwrap(head)
-    parameters = own_parameters(layer) if isinstance(layer, nn.Linear) else {}
+    parameters: Any = own_parameters(layer) if isinstance(layer, nn.Linear) else {}
+    if isinstance(layer, nn.Linear) and "weight" not in parameters and vars(layer).get(FSDP_MANAGED):
+        # FSDP1's are views of a flat parameter.
+        parameters = {
+            name: vars(layer)[name] for name in ("weight", "bias") if name in vars(layer)
+        } | parameters
     reason, call = _obstacle(model, input, parameters.get("weight")) or refusal, None
     # A parametrized weight is computed on each access.
     if not reason and "weight" in parameters and "bias" in parameters and is_linear(layer):
@@ -103,7 +108,7 @@ def _obstacle(model: nn.Module, input: Any, weight: object) -> str | None:
     if not runs_directly(()):
         return _TRACED
     is_patched = getattr(functional.cross_entropy, "__globals__", None) is not vars(functional)
-    if is_patched or functional.linear is not unpatched_linear:
+    if is_patched or not (functional.linear is unpatched_linear or is_zeros_linear(functional.linear)):
         return _PATCHED
     return _PATCHED if function_modes() and not linear_is_torchs() else None
 

@@ -1,12 +1,12 @@
-"""The `linear` that a head would compute behind what FSDP, tensor parallelism or Accelerate put on it."""
+"""The `linear` that a head would compute behind what FSDP, ZeRO, tensor parallelism or Accelerate put on it."""
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._compat import parallel
-from ..._compat.modules import forward_hooks, is_watched
+from ..._compat.modules import forward_hooks, is_watched, own_parameters
 from ...ops._context import autocast_dtype, runs_directly
 from ...ops._shards import is_distributed, local
 from ...ops.loss.sharded import splits_classes
@@ -27,9 +27,13 @@ def wrapped_call(head: Any, input: Tensor) -> LinearCall | None:
     """What stands for `head(input)`, which must then not be called. None if it has to be."""
     if is_watched(type(head)) or parallel.has_backward_hooks(head):
         return None
+    hooks = [hook for table in forward_hooks(head) for hook in table.values()]
+    # Under ZeRO-3, asking for `head.weight` would gather it.
+    if parallel.is_partitioned(weight := own_parameters(head).get("weight")):
+        is_plain = type(weight) is nn.Parameter and "forward" not in vars(head) and parallel.are_zeros(hooks)
+        return LinearCall(_gathered(head, input), copied=True) if is_plain and hooks else None
     if not runs_directly([local(head.weight), local(head.bias)]):  # A quantised one is a subclass.
         return None
-    hooks = [hook for table in forward_hooks(head) for hook in table.values()]
     if "forward" in vars(head):
         return None if hooks else _dispatched(head, input) or _colwise(head, input, None)
     if hooks:
@@ -56,10 +60,14 @@ def _fully_sharded(head: Any, hooks: list[Any], input: Tensor) -> LinearCall | N
     policy = parallel.fsdp_policy(head, hooks)
     if policy is None or policy.output_dtype not in (None, policy.param_dtype):
         return None
-    # The hooks run as ever, around a forward whose outputs are the operands. So backward starts from those.
+    return LinearCall(_gathered(head, input), copied=True, output_dtype=policy.output_dtype)
+
+
+def _gathered(head: Any, input: Tensor) -> Any:
+    """The hooks run as ever, around a forward whose outputs are the operands. Backward starts from those."""
     vars(head)["forward"] = lambda input: (input.clone(), _copy(head.weight), _copy(head.bias))
     try:
-        return LinearCall(head(input), copied=True, output_dtype=policy.output_dtype)
+        return head(input)
     finally:
         del vars(head)["forward"]
 

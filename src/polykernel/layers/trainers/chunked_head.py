@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ..._compat.parallel import is_partitioned
 from ...ops._context import runs_directly
 from ...ops.loss import autocast_head, runs_in_chunks
 from ...ops.loss.layout import Formula
@@ -119,7 +120,7 @@ def _head_of(given: Mapping[str, Any]) -> Any:
     is_usual = given["logit_scale"] > 0 and given["temperature"] > 0 and (cap is None or cap > 0)
     if not is_usual or any(value is not None for name, value in given.items() if name not in _READ):
         return _OPTIONS
-    if hasattr(weight, "ds_id") or not (runs_directly([x, weight, bias]) and runs_in_chunks(x, weight, bias)):
+    if is_partitioned(weight) or not (runs_directly([x, weight, bias]) and runs_in_chunks(x, weight, bias)):
         return _UNCOVERED  # DeepSpeed's is whole only during this call.
     head = autocast_head(x, weight, bias)
     return head if all(each is None or each.dtype == head.input.dtype for each in head) else _OPTIONS

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import ops
+from ..._compat.parallel import is_partitioned
 from ...ops._context import runs_directly
 from ...ops._shards import local, whole
 from ...ops.loss.loop import IGNORED
@@ -105,7 +106,7 @@ def divergence_of_heads(theirs: Any, count: Count, /, *args: Any, **kwargs: Any)
     items, heads = given.pop("num_items_in_batch"), list[Any]()
     for role in ("student", "teacher"):
         x, weight, bias, scale, cap = (given.pop(f"{role}_{name}") for name in _HEAD)
-        is_usual = scale > 0 and (cap is None or cap > 0) and not hasattr(weight, "ds_id")
+        is_usual = scale > 0 and (cap is None or cap > 0) and not is_partitioned(weight)
         if not (is_usual and runs_directly([x, *map(local, (weight, bias))])) or weight.dtype.itemsize < 2:
             break
         heads.append(
