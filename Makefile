@@ -43,12 +43,15 @@ emulator: $(EMULATOR)
 $(EMULATOR) &:
 	$(APT_INSTALL) g++-aarch64-linux-gnu qemu-user > /dev/null
 
-# Two releases of Hugging Face's `kernels`, and an older TRL. Each has a folder that only its tests' processes see.
-judges: $(VENV)/judges/0.16/installed $(VENV)/judges/newest/installed $(VENV)/judges/trl/installed
+# Two releases of Hugging Face's `kernels`, an older TRL, and DeepSpeed. Each has a folder of its own, which only
+# its tests' processes see.
+judges: $(VENV)/judges/0.16/installed $(VENV)/judges/newest/installed
+judges: $(VENV)/judges/trl/installed $(VENV)/judges/deepspeed/installed
 
 $(VENV)/judges/0.16/installed: JUDGE = kernels==0.16.2 kernels-data==0.16.2
 $(VENV)/judges/newest/installed: JUDGE = kernels==0.19.3
 $(VENV)/judges/trl/installed: JUDGE = trl==1.7.0
+$(VENV)/judges/deepspeed/installed: JUDGE = deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
 $(VENV)/judges/%/installed: Makefile | $(INSTALLED)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(JUDGE)

@@ -195,15 +195,19 @@ def save_checkpoint(model: Any, folder: Path) -> Result:
     """With a tokenizer of bytes, since Unsloth loads no model without one."""
     if not (folder / "tokenizer.json").exists():
         model.save_pretrained(folder, max_shard_size="4GB")
-        special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-        words = [*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
-        tokenizer = Tokenizer(BPE({word: index for index, word in enumerate(words)}, []))
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
     return {}
 
 
-def load_with_unsloth(folder: str, method: str, length: int) -> nn.Module:
+def byte_tokenizer() -> PreTrainedTokenizerFast:
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    words = [*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+
+
+def load_with_unsloth(folder: str, method: str, length: int, *, draws: bool = True) -> nn.Module:
     from unsloth import FastLanguageModel
 
     model, _ = FastLanguageModel.from_pretrained(
@@ -212,7 +216,8 @@ def load_with_unsloth(folder: str, method: str, length: int) -> nn.Module:
     if method == QLORA and not getattr(model, "is_loaded_in_4bit", False):
         raise SystemExit("Unsloth found no working bitsandbytes, and loaded the model in 16 bits")
     model = FastLanguageModel.get_peft_model(model, r=RANK, lora_alpha=ALPHA)
-    draw_adapters(model)
+    if draws:
+        draw_adapters(model)
     return model
 
 
@@ -230,7 +235,7 @@ def serve_unsloth() -> None:
 
 
 @contextmanager
-def unsloth_process(extra_path: Path | None) -> Iterator[subprocess.Popen[str]]:
+def unsloth_process(extra_path: Path | None, script: str = "lora") -> Iterator[subprocess.Popen[str]]:
     """Started early, since its imports are slow. It writes caches to its working folder."""
     paths = [extra_path, Path(__file__).parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     environment = {
@@ -239,7 +244,7 @@ def unsloth_process(extra_path: Path | None) -> Iterator[subprocess.Popen[str]]:
         "UNSLOTH_DISABLE_STATISTICS": "1",
         "HF_HUB_OFFLINE": "1",
     }
-    command = [sys.executable, "-c", "import unsloth, lora; lora.serve_unsloth()"]
+    command = [sys.executable, "-c", f"import unsloth, {script}; {script}.serve_unsloth()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8", "errors": "replace"}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -251,11 +256,9 @@ def unsloth_process(extra_path: Path | None) -> Iterator[subprocess.Popen[str]]:
             process.kill()
 
 
-def run_unsloth(process: subprocess.Popen[str], folder: Path, jobs: dict[str, Job], record: Record) -> None:
+def run_unsloth(process: subprocess.Popen[str], folder: Path, jobs: dict[str, Any], record: Record) -> None:
     with suppress(BrokenPipeError), process.stdin:
-        print(
-            json.dumps([str(folder), {name: asdict(job) for name, job in jobs.items()}]), file=process.stdin
-        )
+        print(json.dumps([str(folder), jobs], default=asdict), file=process.stdin)
     waiting = list(jobs)
     while waiting and (line := process.stdout.readline()):
         if line.startswith(RESULT_MARK):

@@ -15,13 +15,15 @@ from polykernel.ops.loss.scores import linear_scores
 from polykernel.runtime import KERNEL_DTYPES
 from support import accuracy
 
+OFFSET = 4  # A mean is rounded as its logits are, however near to zero it is.
+
 
 def definition(head, target, formula):
     logits = functional.linear(*head)
     z = reference.transformed(logits, formula)
     return (
         *reference.log_probs_of(logits, target, formula, True),
-        z.mean(1).detach(),
+        z.mean(1).detach() + OFFSET,
         z.softmax(1).square().sum(1).detach(),
     )
 
@@ -47,7 +49,7 @@ def test_random_scores(device, seed):
     def ours(*args):
         scores = linear_scores(*args)
         assert torch.equal(scores.predictions, functional.linear(*args[0]).argmax(1))
-        return *scores[:2], *scores[3:]
+        return *scores[:2], scores.means + OFFSET, scores.collisions
 
     accuracy.check(chosen(ours), chosen(definition), args, needs=[0] if seed < 6 else None)
 

@@ -56,7 +56,7 @@ def mocked(launcher, monkeypatch):
             pass
 
     parameters = [SimpleNamespace(name=name, annotation="") for name in ("out", "WIDTH")]
-    kernel = SimpleNamespace(warmup=lambda *_, **__: Loaded(), params=parameters)
+    kernel = type("scale", (), {"warmup": lambda *_, **__: Loaded(), "params": parameters})
     driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: 13))
     monkeypatch.setattr(triton.runtime, "driver", driver)
     monkeypatch.setattr(compiled_kernels, "_load", lambda *_: 11)

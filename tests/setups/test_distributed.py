@@ -9,6 +9,7 @@ import pytest
 import torch
 
 RANKS = Path(__file__).with_name("ranks")
+DEEPSPEED = Path(sys.prefix, "judges", "deepspeed")
 
 
 @pytest.mark.slow
@@ -24,6 +25,10 @@ def test_two_gloo_ranks_or_one_of_nccl(native_device, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     if sys.platform == "linux":
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if DEEPSPEED.exists():  # It compiles its CPU collectives with ninja.
+        for name, folder in (("PYTHONPATH", DEEPSPEED), ("PATH", DEEPSPEED / "bin")):
+            environment[name] = os.pathsep.join(filter(None, (str(folder), environment.get(name))))
+    assert DEEPSPEED.exists() or not os.environ.get("POLYKERNEL_REQUIRE_JUDGES"), "run make judges"
     if target == "cpp":  # transformers would look for a GPU for each rank.
         environment["CUDA_VISIBLE_DEVICES"] = ""
     run = subprocess.run(

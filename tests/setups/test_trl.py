@@ -1,7 +1,9 @@
 """`kernelize(trainer)` under TRL, against the untouched trainer."""
 
+import json
 import math
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 import torch
 from layers.batches import entry
 from setups.of_trl import HAS_CHUNKED_HEAD, STEPS, TRAINERS, classes_of, run, saved, trainer_of, trl
+from setups.trainers import ROOT
 from setups.training import assert_near
 
 import polykernel
@@ -193,3 +196,27 @@ def test_a_release_from_six_months_before(native_device):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, __file__]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and " skipped" in done.stdout, done.stdout[-4000:]
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_the_example(native_device, tmp_path, monkeypatch, capsys, method):
+    model = saved(tmp_path).name_or_path
+    options = ["--model", model, "--output", str(tmp_path / "tuned"), "--steps", "1"]
+    monkeypatch.setattr(
+        "sys.argv", ["with_trl.py", method, *options, *["--cpu"] * (native_device.type == "cpu")]
+    )
+    runpy.run_path(str(ROOT / "examples" / "with_trl.py"))["main"]()
+    assert ("its loss runs on ours" in capsys.readouterr().out) == HAS_CHUNKED_HEAD
+    assert (tmp_path / "tuned" / "adapter_model.safetensors").exists()
+
+
+@with_chunked_head
+def test_the_benchmark(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    options = "--tiny --steps 1 --contenders polykernel trl --jobs sft"
+    monkeypatch.setattr(
+        "sys.argv", ["finetuning.py", str(output := tmp_path / "results.json"), *options.split()]
+    )
+    runpy.run_path(str(ROOT / "benchmarks" / "finetuning.py"))["main"]()
+    ours, stock = json.loads(output.read_bytes())["sft"].values()
+    assert ours["loss"] == pytest.approx(stock["loss"], rel=1e-3) and ours["tokens_per_second"] > 0

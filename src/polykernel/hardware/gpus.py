@@ -23,7 +23,7 @@ HOPPER_ADAPTERS = AdapterTiles(
     shrink=GemmTile(rows=64, cols=128, depth=16, stages=4, warps=4),
     expand=GemmTile(rows=64, cols=128, depth=16, stages=1, warps=4),
     outer=GemmTile(rows=128, cols=128, depth=16, stages=3, warps=8),
-    gate=GemmTile(rows=64, cols=128, depth=16, stages=3, warps=4),
+    gate=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
     gate_backward=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
     selects_pointers=True,
 )

@@ -129,7 +129,7 @@ def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) 
     gemm: GemmTile = getattr(chip.adapter_tiles, kernel)
     depth = max(gemm.depth, ceil_power_of_two(rank))
     has_more_loads = kernel == "gate_backward" and (has_mask or 2 * rank % ACCESS_BYTES != 0)
-    if depth <= gemm.depth * (1 if kernel.startswith("gate") else 2) and not has_more_loads:
+    if depth <= gemm.depth * (1 if kernel == "gate_backward" else 2) and not has_more_loads:
         return replace(gemm, depth=depth)
     # Each thread should still have a whole 128-bit load.
     rows = max(gemm.rows, gemm.warps * chip.warp_width * ACCESS_BYTES // gemm.cols)

@@ -23,6 +23,7 @@ from .backends import interpreting
 from .plan import Blocks, Buffer, DriverLaunch, Plan, Scalar, Step, places, resolved
 
 SCALAR_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
+_COMPILED: dict[Hashable, CompiledKernel] = {}
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -118,13 +119,17 @@ def launch(
 
 
 def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
-    mocks = [_descriptor(blocks, None) for blocks in launch.blocks]
-    mocks += [buffer and _MockTensor(buffer) for buffer in launch.pointers]
     fixed = [0 if isinstance(scalar, Scalar) else scalar for scalar in launch.scalars]
-    compiled = CompiledKernel(
-        launch.kernel, device_index, *mocks, *fixed, **launch.constants, **launch.options
-    )
-    pointers, parameters = places(launch.pointers), compiled.parameters[len(mocks) :]
+    # Each new length is planned anew, and Triton takes longer to find its kernel than all the rest of that.
+    key = launch.kernel, launch.variant, device_index, *(blocks.shape for blocks in launch.blocks)
+    if (compiled := _COMPILED.get(key)) is None:
+        mocks = [_descriptor(blocks, None) for blocks in launch.blocks]
+        mocks += [buffer and _MockTensor(buffer) for buffer in launch.pointers]
+        compiled = _COMPILED[key] = CompiledKernel(
+            launch.kernel, device_index, *mocks, *fixed, **launch.constants, **launch.options
+        )
+    pointers = places(launch.pointers)
+    parameters = compiled.parameters[len(launch.blocks) + len(launch.pointers) :]
     constants = [launch.constants[name] for name, _ in parameters[len(fixed) :]]
 
     def step(tensors: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The `linear` that a head would compute behind what FSDP, ZeRO, tensor parallelism or Accelerate put on it."""
+"""The `linear` of a head behind what FSDP, ZeRO, tensor parallelism or Accelerate put on it."""
 
 from typing import Any, NamedTuple
 

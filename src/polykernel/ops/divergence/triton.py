@@ -14,7 +14,7 @@ from ..loss.layout import Tokens
 from ..loss.triton_kernels import block_columns, exp, measure, transform
 from .layout import Mixture
 
-LIVE_COPIES, DEPTH, WARPS = 8, 1, 16
+LIVE_COPIES, DEPTH, WARPS = 8, 2, 8
 
 
 @planned
@@ -112,9 +112,9 @@ def token_divergences(
         ours, theirs = logits + row * stride * VECTOR, teacher + row * stride * VECTOR
         is_kept, level = tl.load(target + row) == 0, tl.load(factor) * scale
         # fmt: off
-        peak, total, moment, _, _, _, _ = measure(
+        peak, total, moment, _weights, _heights, _place, _pairs = measure(
             ours, None, 0.0, scale, softcap, WIDTH, PADDED, False, True, CAPPED, DEPTH, LANES)
-        their_peak, their_total, _, _, _, _, _ = measure(
+        their_peak, their_total, _moment, _weights, _heights, _place, _pairs = measure(
             theirs, None, 0.0, teacher_scale, teacher_softcap,
             WIDTH, PADDED, False, True, TEACHER_CAPPED, DEPTH, LANES)
         log_total, their_log_total = tl.log(total), tl.log(their_total)
@@ -122,8 +122,8 @@ def token_divergences(
         for start in range(0, WIDTH, DEPTH * LANES):
             cols = start + block_columns(DEPTH, LANES)
             log_p, slope = _log_probs(ours, cols, peak, log_total, scale, softcap, WIDTH, PADDED, CAPPED)
-            log_q, _ = _log_probs(theirs, cols, their_peak, their_log_total, teacher_scale, teacher_softcap,
-                                  WIDTH, PADDED, TEACHER_CAPPED)
+            log_q, _slope = _log_probs(theirs, cols, their_peak, their_log_total, teacher_scale,
+                                       teacher_softcap, WIDTH, PADDED, TEACHER_CAPPED)
             if KIND == "forward":
                 of_q += _terms(log_q, log_p)
                 if WRITES:
@@ -146,8 +146,8 @@ def token_divergences(
             for start in range(0, WIDTH, DEPTH * LANES):
                 cols = start + block_columns(DEPTH, LANES)
                 log_p, slope = _log_probs(ours, cols, peak, log_total, scale, softcap, WIDTH, PADDED, CAPPED)
-                other, _ = _log_probs(theirs, cols, their_peak, their_log_total, teacher_scale,
-                                      teacher_softcap, WIDTH, PADDED, TEACHER_CAPPED)
+                other, _slope = _log_probs(theirs, cols, their_peak, their_log_total, teacher_scale,
+                                           teacher_softcap, WIDTH, PADDED, TEACHER_CAPPED)
                 if KIND == "mixed":
                     other = _log_mixture(log_p + log_share, other + log_teacher_share)
                 dz = tl.where(is_kept, _terms(log_p, other + own) * (level * slope), 0.0)

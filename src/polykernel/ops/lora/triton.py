@@ -25,6 +25,7 @@ from .triton_launches import (
 )
 
 MOST_STACKED = 128  # Up to this rank in all, adapters without dropout read their input together.
+GATE_SHARE = 3  # Its arithmetic hides behind more programs.
 
 
 @planned
@@ -109,7 +110,10 @@ def gate(
     _check([gate, up, up, mask or up], [*first.heights, last.width, last.width])
     (rows, width), gemm = gate.shape, plan_adapter(describe(plan.device), last.rank, "gate")
     inputs = [each and plan.contiguous(each) for each in (gate, up, mask, narrow)]
-    parts, out = narrow_parts(plan, gemm, rows, width, last.rank, 1), plan.empty(gate.shape, gate.dtype)
+    parts, out = (
+        narrow_parts(plan, gemm, rows, width, last.rank, GATE_SHARE),
+        plan.empty(gate.shape, gate.dtype),
+    )
     launch_tiles(
         plan,
         triton_gate_kernels.adapted_gate,

@@ -25,7 +25,7 @@ def shrink(
 ) -> Buffer:
     (rows, width), total = inputs[0].shape, sizes.rank * len(sizes.heights)
     gemm = plan_adapter(describe(plan.device), rank := total // len(inputs), "shrink")
-    parts = narrow_parts(plan, gemm, rows, width, total, sum(each.shape[1] for each in inputs) // width)
+    parts = narrow_parts(plan, gemm, rows, width, total, 1 / (sum(each.shape[1] for each in inputs) // width))
     for own, before in _together(plan, inputs):
         launch_tiles(
             plan,
@@ -136,9 +136,9 @@ def launch_tiles(
     )
 
 
-def narrow_parts(plan: Plan, gemm: GemmTile, rows: int, width: int, total: int, inputs: int) -> Buffer:
-    """For sums over the width, in enough splits to fill the chip."""
-    wanted = describe(plan.device).cores * PROGRAMS_PER_CORE // (inputs * -(-rows // gemm.rows))
+def narrow_parts(plan: Plan, gemm: GemmTile, rows: int, width: int, total: int, share: float) -> Buffer:
+    """For sums over the width, in enough splits to fill the chip `share` times."""
+    wanted = int(describe(plan.device).cores * PROGRAMS_PER_CORE * share) // -(-rows // gemm.rows)
     return plan.empty((max(1, min(wanted, width // (FEWEST_STEPS * gemm.cols))), rows * total), torch.float32)
 
 
