@@ -104,12 +104,16 @@ def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) ->
             folder,
             num_train_epochs=1,
             per_device_train_batch_size=BATCH,
+            gradient_accumulation_steps=1,  # Unsloth changes TRL's defaults.
+            logging_first_step=True,
             train_sampling_strategy="sequential",
         )
         trainer.add_callback(clock := Clock())
         if lora.DEVICE.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         loss = (polykernel.kernelize(trainer) if contender == OURS else trainer).train().training_loss
+    if len(clock.marks) != WARM_UP_STEPS + steps:
+        raise RuntimeError(f"it took {len(clock.marks)} steps, and so had other batches than the rest")
     timed = rows.select(range(BATCH * WARM_UP_STEPS, len(rows)))
     # A pair's prompt is read twice, and each text ends with one more token.
     tokens = sum(
@@ -120,6 +124,7 @@ def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) ->
         "tokens_per_second": tokens / seconds,
         "ms": 1e3 * seconds / steps,
         "peak_gib": torch.cuda.max_memory_allocated() / lora.GIB,
+        "first_loss": trainer.state.log_history[0]["loss"],
         "loss": loss,
         "trl": trl.__version__,
         "steps_ms": [1e3 * (end - begin) for begin, end in zip(clock.marks, clock.marks[1:], strict=False)],

@@ -53,8 +53,6 @@ def main() -> None:
 
     # Without `use_kernels=False`, transformers may give some layers to kernels from the Hub.
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
-    polykernel.kernelize(model)
-
     settings = TrainingArguments(
         args.output,
         max_steps=args.steps,
@@ -70,6 +68,7 @@ def main() -> None:
     )
     data = {"train_dataset": examples[:-held_out], "eval_dataset": examples[-held_out:]}
     trainer = Trainer(model, settings, default_data_collator, processing_class=tokenizer, **data)
+    polykernel.kernelize(trainer)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     after = trainer.evaluate()["eval_loss"]

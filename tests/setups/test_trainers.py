@@ -1,6 +1,5 @@
 """transformers' Trainer and TRL's SFTTrainer."""
 
-import re
 from functools import partial
 
 import pytest
@@ -9,13 +8,13 @@ from layers.batches import entry
 from setups.trainers import (
     ACCUMULATED,
     EVALUATED,
-    ROOT,
     STEPS,
     assert_learnt_the_text,
     finetune,
     plain_trainer,
     sft_trainer,
     trained,
+    transformers,
 )
 from setups.training import assert_near, batch, pair, step
 from setups.watch import FUSED
@@ -85,14 +84,13 @@ def test_sft_trainer_keeps_its_metrics_without_the_logits(native_device, seen, t
     assert head_calls == []
 
 
-def test_the_manuals_sft_trainer_takes_the_models_own_loss(native_device, seen, tmp_path):
-    def from_the_manual(_):
-        blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.DOTALL)
-        exec(next(block for block in blocks if "class FusedSFTTrainer" in block), scope := {})
-        return scope["FusedSFTTrainer"]
+def test_an_sft_trainer_that_takes_the_models_own_loss(native_device, seen, tmp_path):
+    def with_trainers_loss(cls):
+        names = "compute_loss", "prediction_step"
+        return type("Fused", (cls,), {name: getattr(transformers.Trainer, name) for name in names})
 
     model, untouched = pair(native_device)
-    ours = trained(sft_trainer(model, tmp_path, native_device, from_the_manual, bf16=False))
+    ours = trained(sft_trainer(model, tmp_path, native_device, with_trainers_loss, bf16=False))
     assert_near(ours, trained(sft_trainer(untouched, tmp_path, native_device, bf16=False)), 1e-3)
     seen.assert_all_fused(STEPS * ACCUMULATED + 2 * EVALUATED)
 
