@@ -1,6 +1,6 @@
 """transformers' Trainer and TRL's SFTTrainer."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -137,6 +137,54 @@ def test_a_kernelized_trainer_keeps_the_fused_loss(native_device, seen, tmp_path
     assert_near(trained(polykernel.kernelize(ours)), trained(eager), tolerance)
     seen.assert_all_fused(STEPS * ACCUMULATED + 2 * EVALUATED)
     assert entry(ours, "padding").calls == STEPS * ACCUMULATED
+
+
+def with_penalty(output):
+    output["loss"] = output.loss + 10 * output.logits.square().mean()
+    return output
+
+
+class Penalised(torch.nn.Module):
+    def forward(self, input_ids, labels, attention_mask=None):
+        return with_penalty(self.inner(input_ids, attention_mask, labels=labels))
+
+
+class PenalisedModel(transformers.PreTrainedModel):
+    _supports_sdpa = True
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        return Penalised.forward(self, input_ids, labels, attention_mask)
+
+
+def reading_the_pads(model, way):
+    if way in ("module", "PreTrainedModel"):
+        outer = Penalised() if way == "module" else PenalisedModel(model.config)
+        outer.inner = model
+        return outer
+    if "PEFT" in way:
+        peft = pytest.importorskip("peft")
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    if "hook" in way:
+        model.register_forward_hook(lambda _, __, output: with_penalty(output))
+    elif "forward" in way:
+        forward = model.forward
+        model.forward = wraps(forward)(lambda **given: with_penalty(forward(**given)))
+    return model
+
+
+@pytest.mark.parametrize(
+    "way", ["module", "PreTrainedModel", "hook", "forward", "PEFT's hook", "PEFT's forward", "PEFT alone"]
+)
+def test_code_round_a_trainers_model_sees_the_pads(native_device, tmp_path, way):
+    models = [reading_the_pads(each, way) for each in pair(native_device)]
+    ours, eager = (plain_trainer(each, tmp_path, native_device, save_strategy="no") for each in models)
+    for example in (*ours.train_dataset[1:], *eager.train_dataset[1:]):
+        example["labels"][5:], example["attention_mask"] = [-100] * 3, [1] * 5 + [0] * 3
+    for trainer in (ours, eager):
+        trainer.train_dataset[0]["attention_mask"] = [1] * 8
+    assert_near(trained(polykernel.kernelize(ours)), trained(eager), 1e-3)
+    assert way != "PEFT alone" or entry(ours, "padding").calls == STEPS * ACCUMULATED
 
 
 def test_a_compiling_trainer_compiles_below_the_head(native_device, seen, tmp_path):

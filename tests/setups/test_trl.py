@@ -164,6 +164,22 @@ def test_a_hook_sees_the_pads(native_device, tmp_path):
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
 
 
+@with_chunked_head
+def test_a_compiling_trainer_treats_its_models_alike_and_generates_eagerly(native_device, tmp_path):
+    torch._dynamo.reset()
+    counts, options = torch._dynamo.utils.counters["stats"], {"torch_compile_backend": "eager"}
+    trainer = trainer_of("DPO", tmp_path, native_device, torch_compile=True, **options)
+    whole, start = trainer.ref_model, counts["unique_graphs"]
+    polykernel.kernelize(trainer).evaluate()
+    losses = entries(trainer, "loss")
+    assert [*losses] == ["model", "ref_model"]
+    assert all(each.calls and not each.fallbacks for each in losses.values())
+    assert (graphs := counts["unique_graphs"]) > start
+    trainer.model.generate(torch.ones(1, 3, dtype=torch.long, device=native_device), max_new_tokens=3)
+    assert counts["unique_graphs"] == graphs
+    assert polykernel.restore(trainer).ref_model is whole
+
+
 @pytest.mark.parametrize("name", ["DPO", "GKD", "Distillation"])
 def test_restore_leaves_nothing_and_no_library_changes(native_device, seen, tmp_path, name):
     def libraries():

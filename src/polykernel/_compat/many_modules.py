@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from . import FOUND
-from .modules import _COMPILED_CALL, _LISTS_HOOKS, _TABLES, children, own_parameters
+from .modules import _CALL_BODY, _COMPILED_CALL, _LISTS_HOOKS, _TABLES, children, own_parameters
 
 COMPILED_CALL = _COMPILED_CALL  # The attribute that `module.compile()` sets.
+EAGER_CALL = _CALL_BODY  # The method that it compiles.
 _IS_KNOWN = _LISTS_HOOKS and FOUND["torch.nn:Module._modules"] and FOUND["torch.nn:Module._parameters"]
 _TORCHS_TABLES = {name for name, value in vars(Module()).items() if isinstance(value, (dict, set))}
 

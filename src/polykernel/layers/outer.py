@@ -12,8 +12,10 @@ from typing import Any
 
 from torch import nn
 
+from .binding import free_slot
 from .decorators import closes_over, with_cell, wrapper_chain
 from .handle import module_of
+from .record import record_of
 
 STANDS_FOR = "_polykernel_stands_for"  # An attribute of our stand-in for TRL's wrapper: that wrapper.
 _BEFORE_ACCELERATE, _IN_TRL = "_original_forward", "original_forward"
@@ -32,6 +34,20 @@ def without_wrappers(modules: Iterable[nn.Module], adapt_trls: Adapt | None = No
         for module, rewraps in taken.items():
             for rewrap in reversed(rewraps):
                 vars(module)["forward"] = MethodType(rewrap(module.forward), module)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether more than those wrappers, and Accelerate's device hook, is round ours or its class's."""
+    if free_slot(module) is not None:
+        return False
+    forward = module.forward
+    while _is_method_of(module, forward) and type(function := forward.__func__) is FunctionType:  # type: ignore[attr-defined]
+        if function in (type(module).forward, getattr(record_of(module), "function", None)):
+            return False
+        if (found := _accelerates(module, function) or _trls(module, function, None)) is None:
+            break
+        forward = found[0]
+    return True
 
 
 def _take_off(module: nn.Module, adapt_trls: Adapt | None) -> list[Rewrap]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from .._compat.modules import is_compiled
 from ..recognize import Activation, Experts, Formula, Norm, facts_hold
 from ..runtime import KERNEL_DTYPES, Choice, choose_backend
 from .built_in import SETTINGS_CHANGED, SMALL_INPUT
@@ -95,6 +96,8 @@ def _packed_entry(path: str, module: PackedExperts, placement: Placement) -> Ent
 
 def _bypasses(model: nn.Module, owner: nn.Module) -> int:
     """The calls of the decoder in `owner` that reached no loss in it or in a model around it."""
+    if is_compiled(getattr(owner, "base_model", owner)):  # Its layers count traces, and not calls.
+        return 0
     layers = (record for each in owner.modules() if each is not owner and (record := record_of(each)))
     totals = (each.total(kind) for each in layers for kind in {*each.calls, *each.fallbacks} - _PER_BATCH)
     losses = (

@@ -20,7 +20,7 @@ from .cache import defer_cache
 from .decision import KIND, Plan, decide, note_read, zeroes
 from .logits import Dropped, unpadded_logits
 from .rerun import Rerun
-from .unread import PROMISED
+from .unread import promised_for
 from .zeros import zero_masked
 
 _UNSEEN = "the layers did not get the call's mask, or got other arguments than in the proof"
@@ -88,7 +88,7 @@ def deciding_if_unread(forward: Callable[..., Any]) -> Callable[..., Any]:
     decided = deciding(forward)
 
     def if_unread(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (forward if is_compiling() or PROMISED.unread is None else decided)(self, *args, **kwargs)
+        return (forward if is_compiling() or promised_for(self) is None else decided)(self, *args, **kwargs)
 
     return if_unread
 
@@ -107,11 +107,8 @@ def _call(forward: Callable[..., Any], model: Any, given: dict[str, Any], conver
 def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
     record, mask = vars(model)["_polykernel"], given["attention_mask"]
     # In a checkpoint around the whole model, what has changed since forward must not change the way.
-    batch, plan = replayed(model, KIND, decide(model, record, given, unread := PROMISED.unread))
-    rerun, counted = (
-        None,
-        {model, *(each for each in (unread.owners if unread else ()) if each.base_model is model)},
-    )
+    batch, plan = replayed(model, KIND, decide(model, record, given, unread := promised_for(model)))
+    rerun, counted = None, {model, unread.called[model] if unread else model}
     if isinstance(plan, Plan) and not zeroes(record) and unread is None:
         rerun = Rerun(
             plan.modules, plan.proof.settings, given, next(iter(plan.drop.forms)), plan.packing.device

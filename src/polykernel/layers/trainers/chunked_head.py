@@ -54,7 +54,7 @@ def with_our_head(model: nn.Module, wrapper: FunctionType) -> Callable[..., Any]
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get(_SWITCH) or is_compiling() or wrapper.__globals__[_FUNCTION] is not theirs:
             return wrapper(self, *args, **kwargs)
-        with pads_unread(kwargs.get("labels"), kwargs.get("shift_labels"), owners=[self]):
+        with pads_unread({self.base_model: self}, kwargs.get("labels"), kwargs.get("shift_labels")):
             return _on_ours(wrapper, self)(self, *args, **kwargs)
 
     vars(update_wrapper(forward, wrapper))[STANDS_FOR] = wrapper
@@ -120,6 +120,8 @@ def _head_of(given: Mapping[str, Any]) -> Any:
     is_usual = given["logit_scale"] > 0 and given["temperature"] > 0 and (cap is None or cap > 0)
     if not is_usual or any(value is not None for name, value in given.items() if name not in _READ):
         return _OPTIONS
+    if x.numel() == 0:
+        return "no token had a label"
     if is_partitioned(weight) or not (runs_directly([x, weight, bias]) and runs_in_chunks(x, weight, bias)):
         return _UNCOVERED  # DeepSpeed's is whole only during this call.
     head = autocast_head(x, weight, bias)

@@ -1,14 +1,17 @@
 """`torch_compile=True`. A graph must return real logits, so only what lies below the head is compiled."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..._compat.many_modules import COMPILED_CALL
+from ..._compat.many_modules import COMPILED_CALL, EAGER_CALL
 from ..stack.planning import layers_of
+from .models import language_model_in
 
 
 def compile_below_the_head(
@@ -18,11 +21,20 @@ def compile_below_the_head(
     accelerator, decoder = trainer.accelerator, model.base_model
     plugin, prepare = accelerator.state.dynamo_plugin, accelerator.prepare
     none = type(plugin.backend).NO
-    if plugin.backend == none or decoder is model or trainer.is_deepspeed_enabled or not COMPILED_CALL:
+    if (
+        plugin.backend == none
+        or decoder is model
+        or trainer.is_deepspeed_enabled
+        or not (COMPILED_CALL and EAGER_CALL)
+    ):
         return
     is_regional = getattr(plugin, "use_regional_compilation", False)
     for part in (is_regional and layers_of(decoder)) or [decoder]:
         _compile(part, plugin.to_kwargs(), undo)
+    for name in ("ref_model", "teacher_model"):  # These were compiled whole while the trainer was built.
+        if sys.modules["accelerate.utils"].is_compiled_module(other := vars(trainer).get(name)):
+            put(trainer, name, inner := next(other.children()))  # type: ignore[union-attr]
+            _compile(getattr(language_model_in(inner), "base_model", inner), plugin.to_kwargs(), undo)
 
     def uncompiled(method: Any) -> Any:
         @wraps(method)
@@ -40,6 +52,16 @@ def compile_below_the_head(
 
 
 def _compile(module: nn.Module, options: dict[str, Any], undo: ExitStack) -> None:
-    if vars(module).get(COMPILED_CALL) is None:
-        module.compile(**options)  # type: ignore[no-untyped-call]
-        undo.callback(vars(module).pop, COMPILED_CALL, None)
+    if (attributes := vars(module)).get(COMPILED_CALL) is not None:
+        return
+    module.compile(**options)  # type: ignore[no-untyped-call]
+    compiled, cache = attributes[COMPILED_CALL], sys.modules["transformers.cache_utils"].Cache
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        """As under the trainer alone, generation is eager: its steps would use up the recompilations."""
+        if torch.is_grad_enabled() or not any(isinstance(each, cache) for each in kwargs.values()):
+            return compiled(*args, **kwargs)
+        return EAGER_CALL(module, *args, **kwargs)
+
+    attributes[COMPILED_CALL] = call
+    undo.callback(attributes.pop, COMPILED_CALL, None)

@@ -20,7 +20,7 @@ from . import losses
 from .chunked_head import VERDICT, keep_trls_head
 from .compiling import compile_below_the_head
 from .confirming import why_not_alike
-from .models import language_model_in, models_of
+from .models import directly_called, language_model_in, models_of
 
 KIND = "trainer"
 _LIBRARIES = "transformers", "trl"
@@ -138,7 +138,9 @@ def _scope(trainer: Any, joined: Joined, *, defers: bool, drops: bool, counts: b
             if defers and (counts or not (return_outputs and torch.is_grad_enabled())):
                 stack.enter_context(loss_follows())
             if drops and not return_outputs and (labels := inputs.get("labels")) is not None:
-                stack.enter_context(pads_unread(labels, inputs.get("shift_labels")))
+                others = (each for path, each in models_of(trainer).items() if path != "model")
+                called = {each: each for each in map(directly_called, (model, *others)) if each is not None}
+                stack.enter_context(pads_unread(called, labels, inputs.get("shift_labels")))
             joined.calls += counts and not defers
             return theirs(model, inputs, return_outputs, *args, **kwargs)
 
@@ -189,7 +191,8 @@ def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None
 
     def compute_loss(*args: Any, **kwargs: Any) -> Any:
         names = {_DIVERGENCE: partial(losses.divergence_of_heads, theirs, count)}
-        with pads_unread(owners=models):  # It reads from the prompt's last token on, and masks the pads out.
+        # It reads from the prompt's last token on, and masks the pads out.
+        with pads_unread({each.base_model: each for each in models}):
             return with_globals(method, names if method.__globals__[_DIVERGENCE] is theirs else {})(
                 trainer, *args, **kwargs
             )

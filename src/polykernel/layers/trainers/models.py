@@ -5,9 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat.modules import children
+from ..._compat.modules import children, hooks_of
+from ..outer import has_foreign_forward
+from ..rewrite.effects import comes_from
 
 _MODELS = "model", "ref_model", "teacher_model", "teacher_models"
+_WRAPPERS = "peft.", "deepspeed.", "torch.nn.parallel.distributed", "torch.distributed."
 
 
 def is_trainer(subject: object) -> bool:
@@ -39,3 +42,15 @@ def language_model_in(model: nn.Module) -> nn.Module | None:
     while level and not any(isinstance(each, base) for each in level):
         level = [child for each in level for child in children(each).values() if child is not None]
     return next((each for each in level if isinstance(each, base)), None)
+
+
+def directly_called(model: nn.Module) -> nn.Module | None:
+    """Its language model, if only those libraries' code stands between that and the caller."""
+    if (found := language_model_in(model)) is None or has_foreign_forward(found):
+        return None
+    while model is not found:
+        code = type(model).forward, *hooks_of(model)
+        if has_foreign_forward(model) or not all(comes_from(each, _WRAPPERS) for each in code):
+            return None
+        model = next(each for each in model.children() if found in each.modules())
+    return found

@@ -33,6 +33,7 @@ def linear_divergence(
     workspace_bytes: int | None = None,
 ) -> Any:
     mixture = Mixture.of(beta, temperature, (logit_scale, softcap), (teacher_logit_scale, teacher_softcap))
+    input = input if mask is None else input.where(mask[..., None], 0.0)  # A NaN would reach `dweight`.
     logits = functional.linear(input, linear_weight, linear_bias)
     results = divergences(
         logits, functional.linear(teacher_input, teacher_weight, teacher_bias), mask, mixture
