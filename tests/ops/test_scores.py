@@ -164,3 +164,15 @@ def test_a_bad_argument_of_the_divergence(options, error, message):
     )
     with pytest.raises(error, match=message):
         ops.linear_divergence(**given | options)
+
+
+@pytest.mark.parametrize("create_graph", [False, True], ids=["chunks", "reference"])
+def test_a_masked_tokens_nan_reaches_no_gradient_of_the_divergence(native_device, create_graph):
+    torch.manual_seed(0)
+    x, weight, taught, teacher = (torch.randn(n, 8, device=native_device) for n in (4, 9, 4, 9))
+    x[0] = taught[0] = float("nan")
+    weights, mask = (weight.requires_grad_(), teacher.requires_grad_()), ~x[:, 0].isnan()
+    masked = ops.linear_divergence(x, weight, taught, teacher, beta=0.5, mask=mask)
+    alone = ops.linear_divergence(x[1:], weight, taught[1:], teacher, beta=0.5)
+    found = torch.autograd.grad(masked, weights, create_graph=create_graph)
+    torch.testing.assert_close(found, torch.autograd.grad(alone, weights))

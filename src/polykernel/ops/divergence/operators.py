@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .._context import needs_reference_backward
 from .._gradients import pull_back, spread
@@ -30,7 +29,7 @@ def sums_of(
     head: Sequence[Any], teacher: Sequence[Any], mask: Any, factor: Tensor, mixture: Mixture
 ) -> list[Tensor]:
     """By the reference."""
-    results = reference.divergences(functional.linear(*head), functional.linear(*teacher), mask, mixture)
+    results = reference.divergences(head, teacher, mask, mixture)
     return [(each.sum() * factor).to(each.dtype) for each in results]
 
 
