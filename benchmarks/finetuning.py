@@ -4,8 +4,8 @@
     python benchmarks/finetuning.py results.json --memory HuggingFaceTB/SmolLM2-135M-Instruct
 
 The trainers have TRL's defaults, and LoRA has rank 16 on all seven projections. Lengths are log-normal, as in
-a chat data set, and every contender gets the same batches. `--memory` gives the peak of one SFT step of 512
-tokens, beyond the model and its optimizer.
+a chat data set, and every contender gets the same batches. The times include the capture of CUDA graphs.
+`--memory` gives the peak of one SFT step of 512 tokens, beyond the model and its optimizer.
 """
 
 import argparse
@@ -40,7 +40,7 @@ from polykernel.measure.system import describe_system
 from polykernel.measure.timing import OURS
 
 STOCK, SFT, DPO = "trl", "sft", "dpo"
-STEPS = {SFT: 20, DPO: 8}
+STEPS = {SFT: 80, DPO: 12}
 WARM_UP_STEPS, BATCH, LONGEST = 4, 8, 1024  # The last two are TRL's.
 
 
@@ -124,6 +124,7 @@ def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) ->
         "tokens_per_second": tokens / seconds,
         "ms": 1e3 * seconds / steps,
         "peak_gib": torch.cuda.max_memory_allocated() / lora.GIB,
+        "reserved_gib": torch.cuda.max_memory_reserved() / lora.GIB,
         "first_loss": trainer.state.log_history[0]["loss"],
         "loss": loss,
         "trl": trl.__version__,

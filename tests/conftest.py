@@ -20,7 +20,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")  # Importing bitsandbytes may ask t
 import polykernel  # noqa: E402
 from polykernel.runtime import why_unavailable  # noqa: E402
 
-pytest_plugins = ["support.fixtures", "support.selection"]
+pytest_plugins = ["support.fixtures", "support.graphs", "support.selection"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -14,7 +14,8 @@ from architectures.cases import CASES
 from architectures.sweep import _fp32_error, _inputs, _perturbed, _step
 
 import polykernel
-from polykernel.layers.stack import cuda, replays
+from polykernel.layers.buckets import REPEATS
+from polykernel.layers.stack import cuda
 
 UNLIKE = ["gemma3_text", "phi3", "gpt2", "opt", "qwen2_moe", "bert (MaskedLM)", "t5 (Seq2SeqLM)"]
 
@@ -41,7 +42,7 @@ def test_repeated_steps(gpu, name, monkeypatch, record_property):
     monkeypatch.setattr(cuda, "mark", lambda _: SimpleNamespace(query=lambda: True))
     eager = _perturbed(CASES[name]).to(gpu).train()
     ours = polykernel.kernelize(copy.deepcopy(eager))
-    batches = [_inputs(CASES[name], eager.config, gpu) for _ in range(replays.REPEATS + 2)]
+    batches = [_inputs(CASES[name], eager.config, gpu) for _ in range(REPEATS + 2)]
     try:
         expected = [_step(eager, batch) for batch in batches]
     except Exception as error:

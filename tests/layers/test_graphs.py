@@ -1,10 +1,8 @@
-"""Layers as CUDA graphs. On the CPU, a list of torch's operators stands in for a graph."""
+"""Layers as CUDA graphs."""
 
 import copy
 import gc
 import weakref
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,66 +11,13 @@ from layers.batches import assert_close, assert_same_step, counts, entry, padded
 from layers.models import causal_lm
 from torch import nn
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import polykernel
-from polykernel.layers.stack import cuda, replays
+from polykernel.layers.buckets import REPEATS
+from polykernel.layers.stack import cuda
 
 transformers = pytest.importorskip("transformers")
 llama = transformers.models.llama.modeling_llama
-
-
-class Tape(TorchDispatchMode):
-    """As a graph does, it repeats the operators on the same memory, and runs no Python of the model's."""
-
-    def __init__(self):
-        super().__init__()
-        self.steps = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if not func.is_view and "empty" not in func.__name__:
-            self.steps.append(
-                (func, *_pytree.tree_map_only(torch.Tensor, alias, (args, kwargs or {}, result)))
-            )
-        return result
-
-    def replay(self):
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for func, args, kwargs, result in self.steps:
-                for old, new in zip(*map(_pytree.tree_leaves, (result, func(*args, **kwargs))), strict=True):
-                    if old is not None:
-                        old.copy_(new)
-
-
-def alias(x):
-    return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
-
-
-@contextmanager
-def taping(_, graphs):
-    with Tape() as tape:
-        yield
-    graphs.append(tape)
-
-
-@pytest.fixture
-def place(native_device, monkeypatch):
-    """A device that always seems to wait for the host."""
-    from polykernel.layers.stack import capture
-
-    monkeypatch.setattr(cuda, "mark", lambda _: SimpleNamespace(query=lambda: True))
-    if native_device.type == "cpu":
-        monkeypatch.setattr(cuda, "has_graphs", lambda _: True)
-        monkeypatch.setattr(cuda, "_generator", lambda _: torch.default_generator)
-        monkeypatch.setattr(capture, "Recorder", type("Recorder", (), {"recording": taping}))
-        monkeypatch.setattr(capture, "side_stream", nullcontext)
-        monkeypatch.setattr(capture, "borrowed", alias)
-        monkeypatch.setattr(capture, "free_bytes", lambda _: 2**40)
-        monkeypatch.setattr(capture, "used_bytes", lambda _: 0)
-    elif not cuda.has_graphs(native_device):
-        pytest.skip("needs CUDA graphs")
-    return native_device
 
 
 def captured(device, *, lora=False, checkpoints=False, model_type="llama", **options):
@@ -82,7 +27,7 @@ def captured(device, *, lora=False, checkpoints=False, model_type="llama", **opt
     models = polykernel.kernelize(copy.deepcopy(eager)), eager
     for model in models if checkpoints else ():
         checkpointed(model)
-    for _ in range(replays.REPEATS):
+    for _ in range(REPEATS):
         stepped(models[0], tokens(device))
     return models
 
@@ -102,11 +47,11 @@ def layer(model):
 
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize(("model_type", "lora"), [("llama", True), ("qwen3", False), ("gemma2", False)])
-def test_training_agrees(place, model_type, lora, checkpoints):
-    models = captured(place, lora=lora, checkpoints=checkpoints, model_type=model_type)
+def test_training_agrees(graph_device, model_type, lora, checkpoints):
+    models = captured(graph_device, lora=lora, checkpoints=checkpoints, model_type=model_type)
     before = counts(models[0], "rms_norm")[0]
     for seed in range(3):
-        assert_same_step(models, other_tokens(place, seed))
+        assert_same_step(models, other_tokens(graph_device, seed))
         for model in models:
             torch.optim.SGD(model.parameters(), 0.1).step()
     assert counts(models[0], "cuda_graph") == (3, 0), entry(models[0], "cuda_graph")
@@ -114,34 +59,34 @@ def test_training_agrees(place, model_type, lora, checkpoints):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_a_replay_gives_the_same_numbers_with_dropout_and_autocast(place, checkpoints, monkeypatch):
-    model, _ = captured(place, lora=True, checkpoints=checkpoints, lora_dropout=0.3)
+def test_a_replay_gives_the_same_numbers_with_dropout_and_autocast(graph_device, checkpoints, monkeypatch):
+    model, _ = captured(graph_device, lora=True, checkpoints=checkpoints, lora_dropout=0.3)
 
     def step():
-        with torch.autocast(place.type, torch.bfloat16):
+        with torch.autocast(graph_device.type, torch.bfloat16):
             torch.manual_seed(5)
-            loss = model(**tokens(place)).loss + model(**tokens(place)).loss * 2
+            loss = model(**tokens(graph_device)).loss + model(**tokens(graph_device)).loss * 2
         model.zero_grad()
         loss.backward()
-        return loss, gradients(model), torch.rand(3, device=place)
+        return loss, gradients(model), torch.rand(3, device=graph_device)
 
     expected = step()
-    for _ in range(2 * replays.REPEATS + 1):
+    for _ in range(2 * REPEATS + 1):
         found = step()
     assert counts(model, "cuda_graph")[0] >= 2
-    tolerance = 0.02 if place.type == "cpu" else 1e-6  # The tape has the reference's rounding.
+    tolerance = 0.02 if graph_device.type == "cpu" else 1e-6  # The tape has the reference's rounding.
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_several_forwards_and_backwards_in_any_order(place, checkpoints):
+def test_several_forwards_and_backwards_in_any_order(graph_device, checkpoints):
     results = []
-    for model in (models := captured(place, checkpoints=checkpoints)):
+    for model in (models := captured(graph_device, checkpoints=checkpoints)):
         model.zero_grad()
-        first, second, third = (model(**other_tokens(place, seed)).loss for seed in range(3))
+        first, second, third = (model(**other_tokens(graph_device, seed)).loss for seed in range(3))
         first.backward(retain_graph=True)
         (second + 2 * first).backward()
-        model(**other_tokens(place, 7))
+        model(**other_tokens(graph_device, 7))
         third.backward()
         results.append(gradients(model))
     assert_close(*results)
@@ -149,112 +94,118 @@ def test_several_forwards_and_backwards_in_any_order(place, checkpoints):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_other_positions_in_each_call(place, checkpoints):
+def test_other_positions_in_each_call(graph_device, checkpoints):
     """The graphs load the rotary tables only when they are not those of the last replay."""
     results = []
-    for model in (models := captured(place, checkpoints=checkpoints)):
+    for model in (models := captured(graph_device, checkpoints=checkpoints)):
         rotary = model.model.rotary_emb
         model.zero_grad()
-        first = model(**tokens(place)).loss
+        first = model(**tokens(graph_device)).loss
         rotary.inv_freq = rotary.inv_freq * 3
-        second = model(**tokens(place)).loss
+        second = model(**tokens(graph_device)).loss
         rotary.register_forward_hook(lambda _, __, tables: tuple(x.roll(1, 1).flip(1) for x in tables))
-        (first + 2 * second + 3 * model(**tokens(place)).loss).backward()
+        (first + 2 * second + 3 * model(**tokens(graph_device)).loss).backward()
         results.append(gradients(model))
     assert_close(*results)
     assert counts(models[0], "cuda_graph") == (3, 0)
 
 
-def test_outputs_and_gradients_outlast_later_steps(place):
-    model, eager = captured(place)
-    found = model.model(input_ids=(ids := tokens(place)["input_ids"]), use_cache=False).last_hidden_state
-    kept = stepped(model, tokens(place))
-    stepped(model, other_tokens(place, 1))
-    assert_close((found, kept), (eager.model(input_ids=ids).last_hidden_state, stepped(eager, tokens(place))))
+def test_outputs_and_gradients_outlast_later_steps(graph_device):
+    model, eager = captured(graph_device)
+    found = model.model(
+        input_ids=(ids := tokens(graph_device)["input_ids"]), use_cache=False
+    ).last_hidden_state
+    kept = stepped(model, tokens(graph_device))
+    stepped(model, other_tokens(graph_device, 1))
+    assert_close(
+        (found, kept), (eager.model(input_ids=ids).last_hidden_state, stepped(eager, tokens(graph_device)))
+    )
 
 
-def test_second_derivatives(place):
-    eager = causal_lm("llama", attn_implementation="eager").to(place).train()
+def test_second_derivatives(graph_device):
+    eager = causal_lm("llama", attn_implementation="eager").to(graph_device).train()
     ours, results = polykernel.kernelize(copy.deepcopy(eager)), []
     for model in (ours, eager):
-        for _ in range(replays.REPEATS + 1):
-            loss = model(**tokens(place)).loss
+        for _ in range(REPEATS + 1):
+            loss = model(**tokens(graph_device)).loss
         first = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
         results.append(torch.autograd.grad(sum(each.square().sum() for each in first), [*model.parameters()]))
     assert_close(*results)
     assert counts(ours, "cuda_graph") == (1, 0)
 
 
-def test_other_lengths_and_padding_run_as_ever(place):
-    models = captured(place)
+def test_other_lengths_and_padding_run_as_ever(graph_device):
+    models = captured(graph_device)
     for inputs in (
-        tokens(place, length=7),
-        {**padded(("11111", "11100"), place), "use_cache": False},
-        tokens(place),
+        tokens(graph_device, length=7),
+        {**padded(("11111", "11100"), graph_device), "use_cache": False},
+        tokens(graph_device),
     ):
         assert_same_step(models, inputs)
     assert counts(models[0], "cuda_graph") == (1, 2)
 
 
-def test_a_larger_batch_gets_their_memory(place):
-    models = captured(place)
-    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs)
-    (loss := models[0](**tokens(place)).loss).backward()
-    assert_same_step(models, tokens(place, length=20))
+def test_a_larger_batch_gets_their_memory(graph_device):
+    models = captured(graph_device)
+    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs[0])
+    (loss := models[0](**tokens(graph_device)).loss).backward()
+    assert_same_step(models, tokens(graph_device, length=20))
     assert graphs() is None and loss.grad_fn is not None
 
 
 @pytest.mark.parametrize("target", ["cpu", "meta"])
-def test_they_go_when_the_weights_leave(place, target):
-    if place.type == "cpu":
+def test_they_go_when_the_weights_leave(graph_device, target):
+    if graph_device.type == "cpu":
         pytest.skip("the tape holds the weights")
-    model, _ = captured(place)
-    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs)
+    model, _ = captured(graph_device)
+    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs[0])
     model.to(target)
     assert graphs() is None
 
 
-def test_only_a_larger_evaluation_gets_their_memory(place):
-    model, _ = captured(place)
-    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs)
+def test_only_a_larger_evaluation_gets_their_memory(graph_device):
+    model, _ = captured(graph_device)
+    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs[0])
     with torch.no_grad():
-        model.eval()(**tokens(place))
+        model.eval()(**tokens(graph_device))
         assert graphs() is not None
-        model(**tokens(place, length=20))
+        model(**tokens(graph_device, length=20))
     assert graphs() is None
 
 
-def test_they_outlast_other_graphs_and_the_workspaces_of_cublas(place):
-    if place.type == "cpu":
+def test_they_outlast_other_graphs_and_the_workspaces_of_cublas(graph_device):
+    if graph_device.type == "cpu":
         pytest.skip("needs CUDA")
-    first, second = captured(place), captured(place, lora=True)
+    first, second = captured(graph_device), captured(graph_device, lora=True)
     del first
     torch._C._cuda_clearCublasWorkspaces()  # As torch.compile's own graphs do.
     torch.cuda.empty_cache()
     pools = {
         tuple(each["segment_pool_id"]) for each in torch.cuda.memory_snapshot() if each["total_size"] >= 2**23
     }
-    assert tuple(cuda._workspace_recorder(place)._pool) in pools
-    assert_same_step(second, tokens(place))
+    assert tuple(cuda._workspace_recorder(graph_device)._pool) in pools
+    assert_same_step(second, tokens(graph_device))
     assert counts(second[0], "cuda_graph") == (1, 0)
 
 
-def test_a_trained_tensor_that_is_no_parameter(place):
-    eager = causal_lm("granite").to(place).train()
+def test_a_trained_tensor_that_is_no_parameter(graph_device):
+    eager = causal_lm("granite").to(graph_device).train()
     models, factors = (polykernel.kernelize(copy.deepcopy(eager)), eager), []
     for model in models:
-        factors.append(torch.tensor(0.5, device=place, requires_grad=True))
+        factors.append(torch.tensor(0.5, device=graph_device, requires_grad=True))
         layer(model).residual_multiplier = factors[-1]
-        for _ in range(replays.REPEATS + 2):
-            stepped(model, tokens(place))
+        for _ in range(REPEATS + 2):
+            stepped(model, tokens(graph_device))
     assert_close(factors[0].grad, factors[1].grad)
 
 
-def test_positions_may_be_advanced_before_backward(place):
+def test_positions_may_be_advanced_before_backward(graph_device):
     results = []
-    for model in (models := captured(place)):
+    for model in (models := captured(graph_device)):
         model.zero_grad()
-        loss = model(**tokens(place), position_ids=(positions := torch.arange(9, device=place)[None])).loss
+        loss = model(
+            **tokens(graph_device), position_ids=(positions := torch.arange(9, device=graph_device)[None])
+        ).loss
         positions += 9
         loss.backward()
         results.append(gradients(model))
@@ -262,10 +213,10 @@ def test_positions_may_be_advanced_before_backward(place):
     assert counts(models[0], "cuda_graph") == (1, 0)
 
 
-def test_changing_lengths_capture_nothing(place):
-    model = polykernel.kernelize(causal_lm("llama").to(place).train())
+def test_changing_lengths_capture_nothing(graph_device):
+    model = polykernel.kernelize(causal_lm("llama").to(graph_device).train())
     for length in (5, 6, 6, 7, 5, 5, 6, 7):
-        stepped(model, tokens(place, length=length))
+        stepped(model, tokens(graph_device, length=length))
     assert "cuda_graph" not in str(polykernel.report(model))
 
 
@@ -301,67 +252,67 @@ PATCHES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_followed(place, change, monkeypatch):
-    models = captured(place, lora=True)
-    assert_same_step(models, tokens(place))
+def test_a_change_is_followed(graph_device, change, monkeypatch):
+    models = captured(graph_device, lora=True)
+    assert_same_step(models, tokens(graph_device))
     for model in models:
         CHANGES[change](model, monkeypatch)
-    assert_same_step(models, tokens(place))
+    assert_same_step(models, tokens(graph_device))
     assert counts(models[0], "cuda_graph") == (1, 1)
 
 
 @pytest.mark.parametrize("patch", [*PATCHES, "the registry"])
-def test_a_patch_is_followed(place, patch, monkeypatch):
-    models = captured(place)
+def test_a_patch_is_followed(graph_device, patch, monkeypatch):
+    models = captured(graph_device)
     if patch in PATCHES:
         monkeypatch.setattr(*PATCHES[patch], doubled(getattr(*PATCHES[patch])))
     else:
         table = type(llama.ALL_ATTENTION_FUNCTIONS)._global_mapping
         monkeypatch.setitem(table, "sdpa", doubled(table["sdpa"]))
-    assert_same_step(models, tokens(place))
+    assert_same_step(models, tokens(graph_device))
     assert counts(models[0], "cuda_graph") == (0, 1)
 
 
-def test_a_reference_pass_with_the_adapters_off_keeps_the_graphs(place):
-    models = captured(place, lora=True, checkpoints=True)
+def test_a_reference_pass_with_the_adapters_off_keeps_the_graphs(graph_device):
+    models = captured(graph_device, lora=True, checkpoints=True)
     with torch.no_grad(), models[0].disable_adapter():
-        models[0](**tokens(place))
-    assert_same_step(models, tokens(place))
+        models[0](**tokens(graph_device))
+    assert_same_step(models, tokens(graph_device))
     assert counts(models[0], "cuda_graph") == (1, 0)
 
 
-def test_a_lasting_change_is_captured_again(place):
-    models = captured(place)
+def test_a_lasting_change_is_captured_again(graph_device):
+    models = captured(graph_device)
     for model in models:
         layer(model).self_attn.scaling = 3.0
-    for _ in range(4 * replays.REPEATS + 3):
-        stepped(models[0], tokens(place))
-    assert_same_step(models, tokens(place))
+    for _ in range(4 * REPEATS + 3):
+        stepped(models[0], tokens(graph_device))
+    assert_same_step(models, tokens(graph_device))
     assert counts(models[0], "cuda_graph")[0] >= 1
 
 
-def test_a_users_function_is_never_captured(place, monkeypatch):
+def test_a_users_function_is_never_captured(graph_device, monkeypatch):
     factors, rotate = iter(range(1, 1000)), llama.apply_rotary_pos_emb
     monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, *rest: rotate(q * next(factors), *rest))
-    model, _ = captured(place)
-    stepped(model, tokens(place))
-    assert next(factors) == 3 * (replays.REPEATS + 1) + 1
+    model, _ = captured(graph_device)
+    stepped(model, tokens(graph_device))
+    assert next(factors) == 3 * (REPEATS + 1) + 1
     assert "it runs code of" in entry(model, "cuda_graph").reason
 
 
-def test_a_layer_that_waits_for_the_device_is_refused(place):
-    eager = causal_lm("jetmoe", kv_channels=8, num_local_experts=4).to(place).train()
+def test_a_layer_that_waits_for_the_device_is_refused(graph_device):
+    eager = causal_lm("jetmoe", kv_channels=8, num_local_experts=4).to(graph_device).train()
     models = polykernel.kernelize(copy.deepcopy(eager)), eager
-    for _ in range(replays.REPEATS + 1):
-        assert_same_step(models, tokens(place))
+    for _ in range(REPEATS + 1):
+        assert_same_step(models, tokens(graph_device))
     assert "tolist waits" in entry(models[0], "cuda_graph").reason
 
 
-def test_weights_that_move_before_backward(place):
+def test_weights_that_move_before_backward(graph_device):
     results = []
-    for model in captured(place, checkpoints=True):
+    for model in captured(graph_device, checkpoints=True):
         model.zero_grad()
-        loss, weight = model(**tokens(place)).loss, layer(model).mlp.up_proj.weight
+        loss, weight = model(**tokens(graph_device)).loss, layer(model).mlp.up_proj.weight
         old, weight.data = weight.data, weight.data.clone()
         old.fill_(torch.nan)
         loss.backward()
@@ -369,19 +320,19 @@ def test_weights_that_move_before_backward(place):
     assert_close(*results)
 
 
-def test_a_weight_that_changes_before_backward_raises(place):
-    model, _ = captured(place)
-    loss = model(**tokens(place)).loss
+def test_a_weight_that_changes_before_backward_raises(graph_device):
+    model, _ = captured(graph_device)
+    loss = model(**tokens(graph_device)).loss
     with torch.no_grad():
         layer(model).mlp.up_proj.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
-def test_the_graphs_go_with_the_model_and_are_not_copied(place):
-    models = captured(place)
-    assert_same_step((copy.deepcopy(models[0]), models[1]), tokens(place))
-    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs)
+def test_the_graphs_go_with_the_model_and_are_not_copied(graph_device):
+    models = captured(graph_device)
+    assert_same_step((copy.deepcopy(models[0]), models[1]), tokens(graph_device))
+    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs[0])
     gc.disable()
     try:
         del models
@@ -390,6 +341,6 @@ def test_the_graphs_go_with_the_model_and_are_not_copied(place):
         gc.enable()
 
 
-def test_they_can_be_turned_off(place, monkeypatch):
+def test_they_can_be_turned_off(graph_device, monkeypatch):
     monkeypatch.setenv("POLYKERNEL_CUDA_GRAPHS", "0")
-    assert "cuda_graph" not in str(polykernel.report(captured(place)[0]))
+    assert "cuda_graph" not in str(polykernel.report(captured(graph_device)[0]))

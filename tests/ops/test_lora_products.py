@@ -139,6 +139,20 @@ def test_a_real_models_sizes(gpu, rank, dropout):
     check_mlp(make, make(2, 1500, 2048), 8192, rank, dropout=dropout)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_zero_adapters_give_eagers_silu_of_every_number(gpu, dtype):
+    make, values = Maker(gpu, dtype), torch.arange(-(2**15), 2**15, device=gpu).short().view(dtype)
+    x = torch.ones(len(values := values[values.isfinite()]), 64, dtype=dtype, device=gpu)
+    x[:, 0] = values
+    first, last = group_of(make, 64, (64, 64), 16), group_of(make, 64, (64,), 16)
+    for layer, column in zip((*first.layers, *last.layers), (0, 1, 0), strict=True):
+        layer.weight.zero_()[0, column] = 1
+        for factor in layer.adapters[0][:2]:
+            factor.detach().zero_()
+    y = run_mlp(Mlp(fresh(first, x), SPLIT["silu"], fresh(last, x), is_fused=True), x)
+    assert y[:, 0].equal(torch.nn.functional.silu(values))
+
+
 def test_more_than_two_to_the_31_elements(gpu):
     make = Maker(gpu, torch.bfloat16)
     first, last, x = (

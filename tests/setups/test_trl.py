@@ -58,6 +58,19 @@ def test_a_run_agrees(native_device, seen, tmp_path, name, lora):
     assert seen["logits"] == 0
 
 
+@with_chunked_head
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_padded_batches_run_as_graphs(graph_device, tmp_path, name):
+    """An untrained policy gets no filler, so that it rounds as its reference does."""
+    options = {"lora": True, "gradient_accumulation_steps": 4, "bf16": graph_device.type != "cpu"}
+    ours, theirs = (trainer_of(name, tmp_path, graph_device, **options) for _ in range(2))
+    if options["bf16"]:
+        assert_near(run(polykernel.kernelize(ours))[0], run(theirs)[0], 0.1)
+    else:
+        assert_same_run(polykernel.kernelize(ours), theirs)
+    assert entry(ours, "cuda_graph").calls == {"SFT": 5, "DPO": 3}[name], entry(ours, "cuda_graph")
+
+
 OPTIONS = {
     "packing": ("SFT", {"packing": True, "max_length": 24}),
     "wrapped packing": ("SFT", {"packing": True, "packing_strategy": "wrapped", "max_length": 12}),

@@ -12,8 +12,9 @@ from torch.nn.modules import linear
 from . import private, probe
 
 _EMPTY, _GETATTR = Module(), Module.__getattr__
-# The tables of hooks that only saving and loading run.
-UNREAD_IN_A_CALL = frozenset(name for name in vars(_EMPTY) if "state_dict" in name)
+# The tables of hooks that only saving and loading run, and the checkpoint round a layer's forward, which TRL
+# makes anew after each pass of its reference.
+UNREAD_IN_A_CALL = {"_gradient_checkpointing_func", *(name for name in vars(_EMPTY) if "state_dict" in name)}
 
 
 def _attribute(library: str, name: str) -> str:

@@ -98,6 +98,19 @@ def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def branchless_divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
+    """`div_rn`'s value once it is rounded to half precision, but for the sign of zero. `bottom` is >= 1."""
+    if INTERPRETED or ASCEND:
+        value = tl.div_rn(top, bottom)
+    else:
+        inverse = 1.0 / bottom
+        rough = top * inverse
+        value = tl.fma(tl.fma(-bottom, rough, top), inverse, rough)
+        value = tl.where(value == value, value, rough)  # An infinity has no remainder.
+    return value
+
+
+@triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + left @ right`. fp32 keeps all its bits, as it does in PyTorch by default."""
     if INTERPRETED:

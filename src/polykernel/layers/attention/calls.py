@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ...ops._context import autocast_dtype
-from ...ops.attention.documents import attend, has_flash
+from ...ops.attention.documents import attend, attend_on_device, has_flash
+from ...recognize.formulas import Refusal
 from ..calls import count_call, count_fallback, replayed
-from .layout import Layout, Part, blind_queries_give_zeros
+from .layout import DeviceLayout, Layout, Part, blind_queries_give_zeros
 from .masks import meaning_of, sdpa_is_patched
 from .packing import gather, scatter
 
@@ -31,6 +32,8 @@ _HANDLED = ("scaling", "dropout", "is_causal")
 # On an accelerator, the length from which a launch or a copy for each document costs less than a mask.
 _LONG = 512
 
+_Tensors = tuple[Tensor, Tensor, Tensor]
+
 
 def attention_for(module: nn.Module, function: Any, mask: object) -> Any:
     """What to call in place of `function`."""
@@ -42,6 +45,8 @@ def attention_for(module: nn.Module, function: Any, mask: object) -> Any:
     if (meaning := replayed(module, KIND, meaning_of(mask))) is None:
         count_fallback(module, KIND, _DENSE)
         return function
+    if isinstance(meaning.layout, DeviceLayout):
+        return partial(_in_graph, module, function, meaning.layout)
     return partial(_attention, module, function, meaning.layout)
 
 
@@ -74,16 +79,37 @@ def _attention(
         return packing.pack(output), *rest
 
 
-def _obstacle(
-    function: Any, owner: Any, layout: Layout, tensors: tuple[Tensor, Tensor, Tensor], options: dict[str, Any]
+def _in_graph(
+    module: nn.Module,
+    function: Any,
+    layout: DeviceLayout,
+    /,
+    owner: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    if reason := _why_not_plain(function, owner, layout, (query, key, value), options):
+        raise Refusal(reason)
+    if not has_flash(query, key, value):
+        raise Refusal("its attention has no flash kernel, as in fp32")
+    count_call(module, KIND)
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    output = attend_on_device(q, k, v, layout.cu_seqlens, layout.sees, options.get("scaling"))
+    return output.contiguous()[None], None
+
+
+def _why_not_plain(
+    function: Any, owner: Any, layout: Layout | DeviceLayout, tensors: _Tensors, options: dict[str, Any]
 ) -> str | None:
     is_sdpa = getattr(function, "__globals__", None) is getattr(sys.modules.get(_SDPA), "__dict__", 0)
     if not is_sdpa or layout.dtype != torch.bool or sdpa_is_patched():
         return _NOT_SDPA
     if options.get("dropout"):
         return _DROPOUT
-    (q, k, v), packing = tensors, layout.packing
-    shape = (*layout.real.shape,) if packing is None else (1, packing.count)
+    (q, k, v), shape = tensors, layout.shape
     if any(type(x) is not Tensor or x.dim() != 4 or (x.shape[0], x.shape[2]) != shape for x in tensors):
         return _EXTRAS
     groups = getattr(owner, "num_key_value_groups", 1)
@@ -91,6 +117,15 @@ def _obstacle(
         return _EXTRAS
     if any(name not in _HANDLED and _is_read(function, name, value) for name, value in options.items()):
         return _EXTRAS
+    return None
+
+
+def _obstacle(
+    function: Any, owner: Any, layout: Layout, tensors: _Tensors, options: dict[str, Any]
+) -> str | None:
+    if reason := _why_not_plain(function, owner, layout, tensors, options):
+        return reason
+    (q, k, v), packing = tensors, layout.packing
     if (parts := layout.parts) is None:
         return _IRREGULAR
     if layout.has_blind_queries and not blind_queries_give_zeros(q.device, autocast_dtype(q) or q.dtype):

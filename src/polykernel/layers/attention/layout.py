@@ -34,6 +34,11 @@ class Layout:
     device: torch.device
     packing: Packing | None = None  # The positions that attention's tensors have, if not all.
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The rows and the length of attention's tensors."""
+        return (*self.real.shape,) if self.packing is None else (1, self.packing.count)
+
     @cached_property
     def dense(self) -> Tensor:
         """Of the padded batch, `[rows, 1, length, length]`."""
@@ -51,8 +56,10 @@ class Layout:
     def dense_of_packed(self) -> Tensor:
         """Of the one row that the packing makes, `[1, 1, count, count]`."""
         assert self.packing is not None
-        rows, columns = to_device(self.packing.kept.nonzero(), self.device).T
+        positions, length = to_device(self.packing.positions, self.device), self.packing.length
+        rows, columns = positions // length, positions % length
         mask = replace(self, dtype=torch.bool).dense[rows[:, None], 0, columns[:, None], columns]
+        rows[len(rows) - self.packing.filler :] = -1
         return self._in_dtype((mask & (rows[:, None] == rows))[None, None])
 
     def _in_dtype(self, mask: Tensor) -> Tensor:
@@ -86,6 +93,13 @@ class Layout:
         return [self._part(real, real, self.sees), pads]
 
     @cached_property
+    def is_one_document_a_row(self) -> bool:
+        """Whether the packing's `cu_seqlens` and `sees` tell all."""
+        if self.packing is None or self.parts is None or len(self.parts) > 1:
+            return False
+        return self.parts[0].query_index is self.parts[0].key_index is None
+
+    @cached_property
     def has_blind_queries(self) -> bool:
         """Whether `parts` leave any out."""
         return sum(sum(part.queries.lengths) for part in self.parts or ()) < int(self._present.sum())
@@ -100,10 +114,25 @@ class Layout:
         return Part(index, key_index, documents, key_documents, sees)
 
     def _select(self, positions: Tensor) -> tuple[Tensor | None, Documents]:
-        documents = Documents([count for count in positions.sum(1).tolist() if count], self.device)
+        lengths = *positions.sum(1).tolist(), 0 if self.packing is None else self.packing.filler
+        documents = Documents([count for count in lengths if count], self.device)
         # Indexing with a mask would wake the CPU's threads, which can take milliseconds.
         chosen = positions.masked_select(self._present)
         return None if chosen.all() else to_device(chosen.nonzero()[:, 0], self.device), documents
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceLayout:
+    """One row of documents in a CUDA graph, where only the device may know their lengths."""
+
+    cu_seqlens: Tensor
+    shape: tuple[int, ...]
+    sees: Visibility
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.cu_seqlens.device
 
 
 @cache

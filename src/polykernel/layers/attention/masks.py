@@ -18,11 +18,13 @@ from ..._compat.modes import has_function_modes
 from ..._compat.modules import is_compiled
 from ..._compat.versions import version_of
 from ...ops._context import may_wait
+from ...recognize.formulas import Refusal
 from ...runtime import backends
+from ..buckets import Buckets
 from ..calls import replayed
 from ..decorators import redecorated, with_globals, wrapper_chain
 from ..lazy import Lazy
-from .layout import Layout
+from .layout import DeviceLayout, Layout
 from .packing import Packing
 from .recognition import FOR_ALL_LAYERS, ROLES, document_starts, is_dynamic_cache, is_mask_function, rule_of
 
@@ -35,6 +37,7 @@ class Batch:
     real: Tensor
     packing: Packing | None = None
     drop: Any = None
+    buckets: Buckets | None = None  # From the list of layers, if it could run this batch as graphs.
     version: object = field(init=False)
 
     def __post_init__(self) -> None:
@@ -59,13 +62,13 @@ CURRENT = _Current()
 class Meaning:
     """All that a `Mask` knows. It outlives a copy of the tensor, such as offloading makes."""
 
-    layout: Layout
+    layout: Layout | DeviceLayout
     batch: Batch | None = None
 
     @cached_property
     def packed(self) -> "Mask":
         """What the layers that drop the pads get in its place."""
-        assert self.batch is not None
+        assert self.batch is not None and isinstance(self.layout, Layout)
         return Mask.of(Meaning(replace(self.layout, packing=self.batch.packing)))
 
 
@@ -77,12 +80,14 @@ class Mask(Lazy):
     @classmethod
     def of(cls, meaning: Meaning) -> "Mask":
         layout = meaning.layout
-        rows, length = layout.real.shape if layout.packing is None else (1, layout.packing.count)
+        rows, length = layout.shape
         mask = cls.empty((rows, 1, length, length), layout.dtype, layout.device)
         mask.meaning = meaning
         return mask
 
     def make(self) -> Tensor:
+        if isinstance(self.meaning.layout, DeviceLayout):
+            raise Refusal("a layer reads its mask")
         layout = replace(self.meaning.layout)  # Not the dense mask that attention may have saved.
         if layout.packing is None:
             return layout.dense
@@ -137,10 +142,13 @@ def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: 
     rule = rule_of(function, kwargs, implementation) if is_served else None
     if rule is None or ("cache_position" in given and not _counts_from_zero(given["cache_position"])):
         return function(**kwargs)
-    sees = rule.sees.within(embeds.shape[1])
+    # The graphs of a bucket serve rows of any length.
+    is_rounded = batch is not None and batch.packing is not None and batch.packing.is_rounded
+    sees = rule.sees if is_rounded else rule.sees.within(embeds.shape[1])
     positions = given.get("position_ids") if rule.separates else None
     real, starts = _on_host(embeds.shape[:2], mask, positions, batch, copies)
-    if sees.window is None and starts is None and real.all():  # transformers need not wait to find the same.
+    if sees.window is None and starts is None and not drops and real.all():
+        # transformers need not wait to find the same.
         return function(**kwargs | dict.fromkeys(kwargs.keys() & {"attention_mask", "position_ids"}))
     layout = Layout(
         real, starts, sees, torch.bool if implementation == "sdpa" else embeds.dtype, embeds.device

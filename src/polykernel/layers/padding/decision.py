@@ -25,6 +25,7 @@ from .survey import Survey
 from .unread import Unread
 
 KIND = "padding"
+BUCKETS = "buckets"  # Among a model's resources, those of its list of layers.
 
 _READ = "the program reads the logits or the cache, pads included; unpad=True gives zeros there"
 _TRACED = "torch was traced or patched, or the reference backend was forced"
@@ -87,9 +88,12 @@ def decide(
     # Where pads are expected, the model is surveyed while the device is still busy with earlier work.
     early = _proven(model, record, form) if record.calls.get(KIND) else None
     real, poolable, *labelled = stacked.cpu()  # The one wait for the device, before any layer is queued.
+    size = _bucket_size(model, record, real)
     if real.all():
-        return Batch(mask, real), None
-    if isinstance(found := early or _proven(model, record, form), str):
+        found = size and (early or _proven(model, record, form))
+        if not (isinstance(found, _Proven) and _may_round(found.proof)):
+            return _unrounded(record, mask, real, size), None
+    elif isinstance(found := early or _proven(model, record, form), str):
         record.latest_fallbacks[KIND] = found
         return Batch(mask, real), found
     if not record.logits_read_in:
@@ -109,11 +113,29 @@ def decide(
         kept = kept_positions(real, labelled, pooled, whole_rows=True)
     if not kept.any():  # The layers must still run: other ranks wait for their gradients.
         kept[0, 0] = True
-    if kept.all() and not form.zeroes:
+    size = size if _may_round(proof) and kept.equal(real) else None
+    if kept.all() and not (form.zeroes or size):
         return Batch(mask, real), _ALL_NEEDED
     is_private = not (form.zeroes or proof.has_users_code)  # With `zeroes`, layers may have hooks.
-    packing, drop = Packing(kept, device), Drop(found.layers, proof.has_dropout, is_private)
+    packing, drop = Packing(kept, device, size), Drop(found.layers, proof.has_dropout, is_private)
     return Batch(mask, real, packing, drop), Plan(found.modules, proof, packing, drop)
+
+
+def _bucket_size(model: nn.Module, record: Record, real: Tensor) -> int | None:
+    if (buckets := record.resources.get(BUCKETS)) is None or not (model.training and torch.is_grad_enabled()):
+        return None
+    return buckets.size_for(int(real.sum())) if real.any() else None  # type: ignore[no-any-return]
+
+
+def _may_round(proof: Proof) -> bool:
+    """Graphs cannot draw dropout as the padded batch does."""
+    return proof.is_sdpa and not proof.has_dropout
+
+
+def _unrounded(record: Record, mask: Tensor, real: Tensor, size: int | None) -> Batch:
+    if size:  # Each survey takes time.
+        record.resources[BUCKETS].of(real.numel()).back_off()
+    return Batch(mask, real)
 
 
 def _poolable(config: Any, given: Mapping[str, Any], zeroes: bool) -> Tensor:

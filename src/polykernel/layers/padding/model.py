@@ -17,7 +17,7 @@ from ..attention.packing import to_device
 from ..calls import count_call, count_fallback, replayed
 from .arguments import returns_dict
 from .cache import defer_cache
-from .decision import KIND, Plan, decide, note_read, zeroes
+from .decision import BUCKETS, KIND, Plan, decide, note_read, zeroes
 from .logits import Dropped, unpadded_logits
 from .rerun import Rerun
 from .unread import promised_for
@@ -109,18 +109,21 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
     # In a checkpoint around the whole model, what has changed since forward must not change the way.
     batch, plan = replayed(model, KIND, decide(model, record, given, unread := promised_for(model)))
     rerun, counted = None, {model, unread.called[model] if unread else model}
-    if isinstance(plan, Plan) and not zeroes(record) and unread is None:
+    has_pads = batch is not None and not batch.real.all()  # If not, a plan only rounds its size up.
+    if isinstance(plan, Plan) and has_pads and not zeroes(record) and unread is None:
         rerun = Rerun(
             plan.modules, plan.proof.settings, given, next(iter(plan.drop.forms)), plan.packing.device
         )
     versioned = _versioned(mask) if batch else nullcontext(mask)
-    with versioned as seen, _decided(batch and replace(batch, attention_mask=seen)):
+    with versioned as seen, _decided(batch := batch and replace(batch, attention_mask=seen)):
         output = forward(model, **given | {"attention_mask": seen})
+    if batch is not None and (batch.buckets is not None or (batch.packing and batch.packing.is_rounded)):
+        record.resources[BUCKETS] = batch.buckets
     if not isinstance(plan, Plan) or not plan.drop.has_run:
         for each in counted if plan is not None else ():
             count_fallback(each, KIND, plan if isinstance(plan, str) else _UNSEEN)
         return zero_masked(model.config, output, mask) if zeroes(record) else output
-    for each in counted:
+    for each in counted if has_pads else ():
         count_call(each, KIND)
     plan.drop.packed.clear()
     plan.drop.latest = None

@@ -7,7 +7,7 @@ difference neither fades nor grows, and can be laid to one layer.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -156,7 +156,7 @@ class _Trial:
         caches = (each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length"))
         if not all(map(is_dynamic_cache, caches)):
             raise Refusal(f"{name} has a cache of its own kind")
-        self._layouts.append(masks[0].meaning.layout)
+        self._layouts.append(cast(Layout, masks[0].meaning.layout))
         self._forms[layer] = tuple(_form_of(name, *each) for each in tensors)
 
     def _after(self, layer: nn.Module, args: Any, output: Any) -> None:

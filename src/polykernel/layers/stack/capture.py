@@ -2,7 +2,7 @@
 
 All graphs share one pool, and the buffers through which tensors enter. So a graph may overwrite the saved
 activations of the layers after its own, and a backward those of its own too. Its results stay in the pool,
-and are copied out before another graph runs.
+and are copied out before another graph runs. The graphs of other sizes share the pool too.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -49,6 +49,7 @@ class Slot:
     d_variables: list[tuple[list[Tensor], list[int]]] = field(default_factory=list)
     graphs: list[Any] = field(default_factory=list)
     draws: bool = False
+    saved_bytes: int = 0
     counts: list[tuple[dict[str, int], str, int]] = field(default_factory=list)  # Of the report, in a call.
 
     @cached_property
@@ -69,6 +70,17 @@ class Slot:
             return self.function(self.layer, *args, **kwargs)
 
 
+class Pool:
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+        self.needs = [0]
+        """The bytes of each capture that was larger than all before, and so could not reuse their blocks."""
+        self.owners: dict[int, object] = {}
+        """By a layer's place, the call whose activations it has."""
+        self.user: object = None
+        """What stands for the graphs that made them."""
+
+
 class Buffers:
     def __init__(self, device: torch.device) -> None:
         self._device, self._made = device, dict[object, Tensor]()
@@ -79,19 +91,19 @@ class Buffers:
         return self._made[key]
 
 
-def capture(slots: Sequence[Slot], buffers: Buffers) -> None:
-    """Raises Refusal. It leaves the random state and the report's counts as they were."""
+def capture(slots: Sequence[Slot], buffers: Buffers, pool: Pool, like: Sequence[Slot] = ()) -> None:
+    """Raises Refusal. It leaves the random state and the report's counts as they were.
+
+    `like` are the same layers' slots for another bucket, which save most of the rehearsal.
+    """
     device, records = slots[0].inputs[0].device, [each for slot in slots for each in _records(slot.layer)]
     with _undisturbed(device, records), side_stream(device):
-        sizes = [_rehearse(slot, buffers) for slot in slots]
-        kept = sum(size for slot, size in zip(slots, sizes, strict=True) if not slot.form.is_checkpointed)
-        # With accumulation, the optimizer may not have made its state yet.
-        free = free_bytes(device) - _STATE_BYTES * sum(
-            each.numel() for slot in slots for each in slot.variables
-        )
-        if kept + _WORKING_LAYERS * max(sizes) > _SHARE_OF_FREE * free:
-            raise Refusal("its graphs would take too much of the free memory")
-        recorder, backwards = Recorder(), []
+        for slot, other in zip(slots[:-1], like, strict=False):
+            _inherit(slot, other, buffers)
+        for slot in slots[-1:] if like else slots:
+            _rehearse(slot, buffers)
+        need = _need(slots, pool)
+        recorder, backwards = pool.recorder, []
         for slot in slots:
             with recorder.recording(slot.graphs):
                 output, backward = _forward(slot)
@@ -103,10 +115,41 @@ def capture(slots: Sequence[Slot], buffers: Buffers) -> None:
                 gradients = backwards.pop()()
             _note(slot, [*map(borrowed, gradients)])
             del gradients
+        pool.needs += [need] * (need > pool.needs[-1])
 
 
-def _rehearse(slot: Slot, buffers: Buffers) -> int:
-    """It fills in the slot, loads every kernel, and gives the bytes that forward saves."""
+def _need(slots: Sequence[Slot], pool: Pool) -> int:
+    kept = sum(slot.saved_bytes for slot in slots if not slot.form.is_checkpointed)
+    need = kept + _WORKING_LAYERS * max(slot.saved_bytes for slot in slots)
+    # With accumulation, the optimizer may not have made its state yet.
+    state = _STATE_BYTES * sum(each.numel() for slot in slots for each in slot.variables)
+    taken, free = sum(pool.needs), free_bytes(slots[0].inputs[0].device) - state
+    if need > pool.needs[-1] and taken + need > _SHARE_OF_FREE * (taken + free):
+        raise Refusal("its graphs would take too much of the free memory")
+    return need
+
+
+def _inherit(slot: Slot, other: Slot, buffers: Buffers) -> None:
+    """Dropping the pads has proven that the layer's Python does not depend on the number of tokens."""
+    hidden = slot.inputs[0]
+    slot.result, slot.draws, slot.counts = other.result, other.draws, other.counts
+    slot.saved_bytes = other.saved_bytes * hidden.numel() // other.inputs[0].numel()
+    slot.d_output = buffers.get("d", hidden.shape, other.d_output.dtype)
+
+
+def can_follow(slots: Sequence[Slot], like: Sequence[Slot]) -> bool:
+    """Whether `like` are of the same layers, as they are now, and of calls that differ only in size."""
+    return len(slots) == len(like) and all(
+        slot.layer is other.layer
+        and slot.form.outline == other.form.outline
+        and other.output.shape == other.inputs[0].shape
+        and other.state.holds(slot.layer)
+        for slot, other in zip(slots, like, strict=True)
+    )
+
+
+def _rehearse(slot: Slot, buffers: Buffers) -> None:
+    """It fills in the slot, and loads every kernel."""
     device = slot.inputs[0].device
     fixed = [*slot.inputs, *slot.layer.parameters(), *slot.layer.buffers()]
     with OnDeviceOnly(device, fixed):
@@ -130,7 +173,7 @@ def _rehearse(slot: Slot, buffers: Buffers) -> int:
         slot.counts += [
             (counter, key, n - old.get(key, 0)) for key, n in counter.items() if n != old.get(key, 0)
         ]
-    return used + sum(each.nbytes for each in variables)
+    slot.saved_bytes = used + sum(each.nbytes for each in variables)
 
 
 def _leaves(slot: Slot) -> tuple[list[Tensor], list[Tensor]]:

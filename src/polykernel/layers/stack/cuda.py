@@ -95,6 +95,11 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def has_room_to_grow(device: torch.device, factor: float) -> bool:
+    """Whether the free memory would hold the steps' temporaries at that multiple, twice over."""
+    return 2 * factor * (torch.cuda.memory_reserved(device) - used_bytes(device)) < free_bytes(device)
+
+
 def used_bytes(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device)
 

@@ -16,20 +16,25 @@ from ...ops.projection.conditions import is_plain_backward
 from ..overwritten import CHANGED
 from . import cuda
 from .calls import emptied, filled
-from .capture import Slot
+from .capture import Pool, Slot
+from .snapshot import Names, process_settings
 
 
 class Graphs:
     """Those of one list of layers, in the order of their capture."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[Slot], pool: Pool, names: Names) -> None:
         self.slots, self.places = slots, {slot.layer: place for place, slot in enumerate(slots)}
-        self.owners: list[object] = [None] * len(slots)
-        """For each layer, the call whose activations the pool has."""
+        self.pool, self._names, self._settings = pool, names, process_settings(slots[0].output.device)
+        self._mark = object()  # The pool must not keep the graphs.
         self.copies: dict[int, tuple[Tensor, object, Tensor]] = {}
         """By id, the latest call's tensors that layers share, each with its version and a copy."""
         self.loaded: dict[int, Tensor] = {}
         """By the id of a buffer, the copy whose values it has."""
+
+    def is_current(self) -> bool:
+        """Of what lies outside the layers."""
+        return self._settings == process_settings(self.slots[0].output.device) and self._names.hold()
 
     def copy_of(self, x: Tensor, *, keeps: bool) -> Tensor:
         """The layer itself may not save its positions, which the caller may then overwrite."""
@@ -41,7 +46,9 @@ class Graphs:
         return copy
 
     def overwrite_from(self, place: int) -> None:
-        self.owners[place:] = [None] * (len(self.slots) - place)
+        kept = place if self.pool.user is self._mark else 0
+        self.pool.owners = {each: owner for each, owner in self.pool.owners.items() if each < kept}
+        self.pool.user = self._mark
 
 
 def replay(graphs: Graphs, place: int, tensors: list[Tensor], *, is_forward: bool) -> Any:
@@ -62,7 +69,7 @@ def _run_forward(graphs: Graphs, place: int, owner: object, inputs: Sequence[Ten
     _load(graphs, slot := graphs.slots[place], inputs)
     graphs.overwrite_from(place)
     slot.graphs[0].replay()
-    graphs.owners[place] = owner
+    graphs.pool.owners[place] = owner
 
 
 def _load(graphs: Graphs, slot: Slot, inputs: Sequence[Tensor]) -> None:
@@ -95,7 +102,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             needs = wanted_gradients(ctx)[3:]
             found = pull_back(partial(_by_python, slot), [*inputs, *variables], needs, grad)
         return None, None, None, *spread(found, needs)
-    if graphs.owners[place] is owner:
+    if graphs.pool.owners.get(place) is owner:
         _load(graphs, slot, inputs)
     else:  # Another forward has come between, or this is a second backward.
         with drawing():

@@ -17,6 +17,7 @@ from ...runtime.collector import gc_disabled
 # Whose names a program may rebind between calls, and who else may run.
 _WATCHED = ("transformers", "peft", "bitsandbytes")
 _KNOWN = {*_WATCHED, *sys.stdlib_module_names, "torch", "triton", "kernels", __name__.partition(".")[0], ""}
+_KNOWN |= {"__triton_launcher"}  # It makes the first launch of each new size.
 _KNOWN -= {"random", "_random", "time"}
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READS = ("tolist", "item", "numpy", "cpu")

@@ -19,45 +19,51 @@ from ..._compat.modes import has_function_modes, intercepted
 from ..._compat.modules import hooks_of, is_compiled, is_watched
 from ..._compat.parallel import FSDP_MANAGED
 from ...ops._context import may_wait
-from ...ops._plans import tensors_in
 from ...recognize.formulas import Refusal
+from ..attention.masks import CURRENT
+from ..buckets import Bucket, Buckets, rounded
 from ..calls import replayed_lazily
 from ..padding.copies import has_users_code
 from ..recomputation import PASS
 from ..record import Outcome, Record, record_of
 from . import cuda
-from .calls import Form, form_of
-from .capture import Buffers, Slot, capture, homes_of_variables
+from .calls import Documents, Form, form_of, tensors_of
+from .capture import Buffers, Pool, Slot, can_follow, capture, homes_of_variables
 from .node import Graphs, replay
 from .purity import Trace
-from .snapshot import Names, State, process_settings
+from .snapshot import Names, State
 
 KIND = "cuda_graph"
 _ENTRY = Outcome(KIND, True, "for training calls that repeat while the device waits for the host")
 _FIRST_OF = "first layer of"  # Among its resources, the `Replays` whose graphs begin with it.
 _CHANGED = "the call or a setting differed from the capture's"
-# Alike calls before the first capture. Each further one needs four times as many, so that few are wasted.
-REPEATS, _BACK_OFF = 3, 4
 _LAG = 2  # A device that is no more layers behind than this is waiting.
-# Tokens times the width squared. From here on an H100 takes as long over a layer as its Python does.
-_MOST_WORK = 2**35
+# Tokens times the width squared. From here on an H100 takes longer over a layer than its Python does.
+_MOST_WORK = 2**36
 
 
 class Replays:
     """What one list of layers keeps from call to call."""
 
     def __init__(self) -> None:
-        self.graphs: Graphs | None = None
-        self.names: Names | None = None
-        self.settings: object = None
+        self.exact, self.buckets = Bucket(), Buckets()  # For batches of one shape, and for all others.
         self.witness: object = None
         self.latest: Form | None = None
-        self.repeats, self.needed, self.was_waiting = 0, REPEATS, False
+        self.was_waiting = False
+        self.largest = 0  # The elements of the hidden state, in the calls that are known to fit.
+
+    @property
+    def graphs(self) -> list[Graphs]:
+        return [each.graphs for each in (self.exact, *self.buckets.values()) if each.graphs]
+
+    def drop_graphs(self) -> None:
+        for each in (self.exact, *self.buckets.values()):
+            each.graphs = None
 
 
 def _drop_graphs(replays: Callable[[], Replays | None], _: object) -> None:
     if (kept := replays()) is not None:
-        kept.graphs = None
+        kept.drop_graphs()
 
 
 class _Call:
@@ -72,34 +78,53 @@ class _Call:
         self.mark: Any = None
         self.buffers: Any = None
         self.is_served = False
+        self.home: Bucket | None = None  # Where the graphs for this call's size are, if it may have any.
+        self.wanted: Bucket | None = None  # That of its tokens, if they could be rounded up.
 
     def begin(self, form: Form, x: Tensor) -> None:
-        kept = self.kept
+        kept, batch = self.kept, CURRENT.batch
         self.is_served = cuda.has_graphs(x.device) and may_wait(x) and not is_watched(nn.Module)
-        self.is_served = self.is_served and x.dim() > 1 and x.numel() * x.shape[-1] < _MOST_WORK
+        self.is_served &= x.dim() > 1 and rounded(x.shape[:-1].numel()) * x.shape[-1] ** 2 < _MOST_WORK
         if not self.is_served:
             return
-        kept.repeats, kept.latest = kept.repeats + 1 if form == kept.latest else 1, form
-        if kept.graphs and kept.names and form == kept.graphs.slots[0].form:
-            is_current = kept.settings == process_settings(x.device) and kept.names.hold()
-            self.graphs = kept.graphs if is_current else None
-            kept.graphs.copies.clear()
-        if not self.graphs and kept.repeats >= kept.needed and kept.was_waiting and not sys.getprofile():
+        is_new, is_first, kept.latest = form != kept.latest, kept.latest is None, form
+        if Documents in map(type, form.values):
+            if batch is None or (packing := batch.packing) is None:
+                return
+            kept.exact.repeats, self.wanted = 0, kept.buckets.of(packing.count - packing.filler)
+            self.home = kept.buckets.of(packing.count) if packing.is_rounded else None
+            is_due = self.home is self.wanted and self.wanted.repeats >= self.wanted.needed - 1
+        else:
+            self.home, kept.exact.repeats = kept.exact, 1 if is_new else kept.exact.repeats + 1
+            is_due = kept.exact.repeats >= kept.exact.needed and kept.was_waiting
+            if is_new and not is_first and batch is not None and batch.real.shape == x.shape[:2]:
+                self.wanted = kept.buckets.of(batch.real.numel())
+        if (
+            self.home
+            and (graphs := self.home.graphs)
+            and form == graphs.slots[0].form
+            and graphs.is_current()
+        ):
+            self.graphs = graphs
+            graphs.copies.clear()
+        elif is_due and not sys.getprofile():
             self.slots, self.buffers = [], Buffers(x.device)
+        if self.wanted and batch is not None:
+            batch.buckets = kept.buckets
 
     def route(self, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Graphs, int] | None:
         """The graphs that serve this layer's call, and its place among them."""
         self.seen += 1
         if self.seen > 1 and not self.is_served:
             return None
-        if self.seen == max(len(self.layers) - _LAG, 1) and not self.graphs and self.is_served:
-            self.mark = cuda.mark(self.kept.latest.device)  # type: ignore[union-attr]
         if self.seen > 1 and not self.graphs:
+            if self.seen == max(len(self.layers) - _LAG, 2):
+                self.mark = cuda.mark(self.kept.latest.device)  # type: ignore[union-attr]
             return None
         try:
             form, tensors = _form_of(args, kwargs)
         except Refusal:
-            self.kept.repeats = 0
+            self.kept.exact.repeats = 0
             return None
         if self.seen == 1:
             self.begin(form, tensors[0])
@@ -130,42 +155,55 @@ class _Call:
         return result
 
     def end(self) -> None:
-        kept, record = self.kept, self.record
-        if self.slots:
-            self._capture(self.slots)
-        if self.slots or self.refusal:
-            kept.repeats, kept.needed = 0, kept.needed * _BACK_OFF
+        kept, record, home = self.kept, self.record, self.home
+        kept.was_waiting = self.is_served and (self.mark is None or self.mark.query())
+        if home and (self.slots or self.refusal):
+            self._capture(home, self.slots or [])
+            home.back_off()
             record.add(_ENTRY)
             record.latest_fallbacks.pop(KIND, None)
-            record.latest_fallbacks.update({KIND: self.refusal} if self.refusal else {})
-        elif self.replayed and self.replayed == self.seen:
+            if self.refusal and not kept.graphs:
+                record.latest_fallbacks[KIND] = self.refusal
+            return
+        self._note_wait()
+        if home and self.replayed and self.replayed == self.seen:
             record.calls[KIND] += 1
-            kept.repeats = 0
+            home.repeats = home.misses = 0
         elif kept.graphs:
             reasons = record.fallbacks.setdefault(KIND, {})
             reasons[_CHANGED] = reasons.get(_CHANGED, 0) + 1
-            if self.graphs and kept.repeats >= kept.needed:  # A layer has changed for good.
-                kept.graphs = None
-        kept.was_waiting = self.is_served and (self.mark is None or self.mark.query())
+            # A layer has changed for good, or a bucket's filler is wasted.
+            if home and home.graphs and (self.graphs or home is not kept.exact):
+                home.miss()
 
-    def _capture(self, slots: list[Slot]) -> None:
-        kept = self.kept
-        kept.graphs = None
+    def _note_wait(self) -> None:
+        if (wanted := self.wanted) is None or (self.graphs and self.home is self.kept.exact):
+            return
+        wanted.repeats = wanted.repeats + 1 if self.kept.was_waiting else 0
+
+    def _capture(self, home: Bucket, slots: list[Slot]) -> None:
+        if not slots:
+            return
+        kept, home.graphs = self.kept, None
+        pool = next((each.pool for each in kept.graphs), None) or Pool()
+        others = (each.graphs for each in kept.buckets.values() if each.graphs and home is not kept.exact)
+        like = next(
+            (each.slots for each in others if each.is_current() and can_follow(slots, each.slots)), ()
+        )
         try:
-            capture(slots, self.buffers)
+            capture(slots, self.buffers, pool, like)
         except Refusal as refusal:
             self.refusal = str(refusal)
         except RuntimeError as error:  # The layers' own calls have just worked, and go on doing so.
             self.refusal = f"its capture failed with {type(error).__name__}: {str(error).splitlines()[0]}"
         else:
-            kept.graphs, kept.settings = Graphs(slots), process_settings(slots[0].output.device)
+            modules = (each for slot in slots for each in slot.layer.modules())
+            home.graphs = Graphs(slots, pool, Names(self.trace.functions, modules))
+            kept.largest = max(each.slots[0].inputs[0].numel() for each in kept.graphs)
             # The graphs go when the weights leave the device, as in `model.cpu()`.
             weight = next(slots[0].layer.parameters())
             kept.witness = ref(weight.untyped_storage(), partial(_drop_graphs, ref(kept)))
             vars(slots[0].layer)["_polykernel"].resources[_FIRST_OF] = ref(kept)
-            kept.names = Names(
-                self.trace.functions, (each for slot in slots for each in slot.layer.modules())
-            )
 
 
 class _Current(threading.local):
@@ -200,8 +238,7 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
         if not is_grad_enabled():
             return forward(self, *args, **kwargs)
         if (found := replayed_lazily(self, KIND, _route, self, args, kwargs)) is not None:
-            tensors = [*tensors_in((*args, *kwargs.values()))]
-            return replay(*found, tensors, is_forward=_CURRENT.call is not None)
+            return replay(*found, tensors_of(args, kwargs), is_forward=_CURRENT.call is not None)
         if (call := _CURRENT.call) is not None and call.slots is not None and self in call.layers:
             return call.traced(forward, self, args, kwargs)
         return forward(self, *args, **kwargs)
@@ -217,9 +254,13 @@ def _route(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Graphs, int] | Non
 def _make_room(resources: dict[Any, Any], args: Any) -> None:
     """A larger call may need the graphs' memory, in evaluation too."""
     kept = resources[_FIRST_OF]() if _FIRST_OF in resources else None
-    if kept and kept.graphs and args and isinstance(args[0], Tensor):
-        is_larger = args[0].numel() > kept.graphs.slots[0].inputs[0].numel()
-        kept.graphs = None if is_larger else kept.graphs
+    if kept is None or not args or not isinstance(x := args[0], Tensor) or x.numel() <= kept.largest:
+        return
+    if kept.graphs and not (
+        cuda.has_graphs(x.device) and cuda.has_room_to_grow(x.device, x.numel() / kept.largest)
+    ):
+        kept.drop_graphs()
+    kept.largest = x.numel() if is_grad_enabled() else kept.largest
 
 
 def _form_of(args: Any, kwargs: Any) -> tuple[Form, list[Tensor]]:

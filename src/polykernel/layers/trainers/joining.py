@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..buckets import without_filler
 from ..calls import count_call
 from ..decorators import with_globals
 from ..entries import Entry
@@ -141,6 +142,9 @@ def _scope(trainer: Any, joined: Joined, *, defers: bool, drops: bool, counts: b
                 others = (each for path, each in models_of(trainer).items() if path != "model")
                 called = {each: each for each in map(directly_called, (model, *others)) if each is not None}
                 stack.enter_context(pads_unread(called, labels, inputs.get("shift_labels")))
+            # Until the first step, a policy must give just the numbers of its reference, which has no graphs.
+            if hasattr(trainer, "ref_model") and not trainer.state.global_step:
+                stack.enter_context(without_filler())
             joined.calls += counts and not defers
             return theirs(model, inputs, return_outputs, *args, **kwargs)
 

@@ -12,7 +12,7 @@ from . import flash
 from .layout import Visibility, autocast, dtype_for_sdpa
 from .sdpa import by_document
 
-__all__ = ["Documents", "Visibility", "attend", "has_flash"]
+__all__ = ["Documents", "Visibility", "attend", "attend_on_device", "has_flash"]
 
 # cuDNN is faster than flash on a batch, but builds a graph for each shape. So it gets only round lengths.
 _ROUND_LENGTH = 128
@@ -49,6 +49,15 @@ def attend(
         bounds = flash.Bounds(queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest)
         return flash.attend(q, k, v, bounds, sees, scale)[0]
     return by_document(q, k, v, queries.lengths, keys.lengths, sees, scale)
+
+
+def attend_on_device(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, sees: Visibility, scale: float | None
+) -> Tensor:
+    """Where it `has_flash`. The kernel's blocks beyond a document's end return at once."""
+    return flash.attend(
+        *autocast(q, k, v), flash.Bounds(cu_seqlens, cu_seqlens, len(q), len(q)), sees, scale
+    )[0]
 
 
 def has_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -7,7 +7,7 @@
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
-from ...runtime.triton_math import dot, round_to
+from ...runtime.triton_math import branchless_divide, dot, exp, round_to
 from ...runtime.triton_tiles import own_tiles, store_tile
 from ..activation.triton_kernels import activate
 from .triton_tiles import (
@@ -59,7 +59,11 @@ def adapted_gate(
             factor = load_wide(up, row, col, inside, WIDTH).to(tl.float32)
             factor = dot(of_up, load_factor(ups + RANK * WIDTH, col, WIDTH, RANK, True, RANKS, COLS), factor)
             # As `activation_forward` rounds, so that zero adapters change no bit: DPO starts from that.
-            value, _ = activate(round_to(x, out), 0.0, FUNCTION, True)
+            x = round_to(x, out)
+            if FUNCTION == "silu":  # The branches of `div_rn` would add half to this kernel's time.
+                value = branchless_divide(x, 1.0 + exp(-x))
+            else:
+                value, _ = activate(x, 0.0, FUNCTION, True)
             product = (round_to(value, out) * round_to(factor, out)).to(out.dtype.element_ty)
             store_tile(out, WIDTH, row, col, inside, product)
             right = tl.trans(load_factor(down, col, WIDTH, RANK, False, RANKS, COLS))
