@@ -33,19 +33,22 @@ def twins(device, model_type="llama", *, lora=False, checkpoints=False, **option
 
 def loss_of(model, *lengths):
     rows = ["1" * length + "0" * (max(lengths) - length) for length in lengths]
-    device = next(model.parameters()).device
-    with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):  # Flash has no fp32.
-        return model(**padded(rows, device), use_cache=False).loss
+    weight = next(model.parameters())
+    # Flash has no fp32. Autocast leaves fp64 alone.
+    with torch.autocast(weight.device.type, torch.bfloat16, enabled=not weight.is_cpu):
+        return model(**padded(rows, weight.device), use_cache=False).loss
 
 
 def assert_agree(models, compute):
     found = []
-    for model in models:
+    for model in (*models, copy.deepcopy(models[1]).double()):
         model.zero_grad()
         (loss := compute(model)).backward()
         found.append([loss.detach(), *(each.grad for each in model.parameters() if each.requires_grad)])
-    for ours, theirs in zip(*found, strict=True):
-        assert (ours - theirs).norm() <= (1e-4 if ours.is_cpu else 0.05) * theirs.norm()
+    for ours, eager, exact in zip(*found, strict=True):
+        assert (ours - exact).norm() <= 3 * (eager - exact).norm() + (
+            1e-5 if ours.is_cpu else 0.01
+        ) * exact.norm()
 
 
 def train(models, *batches):
@@ -100,7 +103,7 @@ def test_several_buckets_share_their_memory_in_any_order(graph_device, monkeypat
     monkeypatch.setattr(buckets, "_LOANS", -1)
     models = twins(graph_device, checkpoints=checkpoints)
     train(models, *WARM_UP, *[(20, 9, 7)] * 3, *[(2, 5, 4)] * 3)
-    assert captured(models[0]) == [16, 32, 48]
+    assert captured(models[0]) == [16, 32, 48], entry(models[0], "cuda_graph")
     before = counts(models[0], "cuda_graph")[0]
     batches = (21, 8, 9), (6, 9, 8), (4, 5, 2), (9, 12, 7)
     assert_agree(models, lambda model: sum(i * loss_of(model, *each) for i, each in enumerate(batches, 1)))

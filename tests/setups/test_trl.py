@@ -107,6 +107,8 @@ def test_caps_scales_and_router_losses(native_device, tmp_path, family):
     ours, theirs = (trainer_of("DPO", tmp_path, native_device, model=model) for model in models)
     assert_same_run(polykernel.kernelize(ours), theirs)
     assert entries(ours, "loss")["model"].calls >= STEPS
+    drops = {path: bool(each.calls) for path, each in entries(ours, "padding").items()}
+    assert drops == dict.fromkeys(("model", "ref_model"), family != "mixtral")
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])

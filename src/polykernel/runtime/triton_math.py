@@ -103,7 +103,8 @@ def branchless_divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
     if INTERPRETED or ASCEND:
         value = tl.div_rn(top, bottom)
     else:
-        inverse = 1.0 / bottom
+        root = tl.rsqrt(bottom)
+        inverse = root * root
         rough = top * inverse
         value = tl.fma(tl.fma(-bottom, rough, top), inverse, rough)
         value = tl.where(value == value, value, rough)  # An infinity has no remainder.

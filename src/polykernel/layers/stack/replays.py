@@ -162,7 +162,9 @@ class _Call:
             home.back_off()
             record.add(_ENTRY)
             record.latest_fallbacks.pop(KIND, None)
-            if self.refusal and not kept.graphs:
+            if self.refusal and kept.graphs:
+                self._count(self.refusal)
+            elif self.refusal:
                 record.latest_fallbacks[KIND] = self.refusal
             return
         self._note_wait()
@@ -170,11 +172,14 @@ class _Call:
             record.calls[KIND] += 1
             home.repeats = home.misses = 0
         elif kept.graphs:
-            reasons = record.fallbacks.setdefault(KIND, {})
-            reasons[_CHANGED] = reasons.get(_CHANGED, 0) + 1
+            self._count(_CHANGED)
             # A layer has changed for good, or a bucket's filler is wasted.
             if home and home.graphs and (self.graphs or home is not kept.exact):
                 home.miss()
+
+    def _count(self, reason: str) -> None:
+        reasons = self.record.fallbacks.setdefault(KIND, {})
+        reasons[reason] = reasons.get(reason, 0) + 1
 
     def _note_wait(self) -> None:
         if (wanted := self.wanted) is None or (self.graphs and self.home is self.kept.exact):

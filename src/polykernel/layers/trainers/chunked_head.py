@@ -31,6 +31,7 @@ from .confirming import CLASSES, LENGTH, ROWS, WIDTH, Numbers, why_not_alike
 
 # Among a model's resources: whether TRL's head runs on ours, or else why not; and the forward last looked at.
 VERDICT, _SEEN = "trl's head", "wrapped forward"
+KEEPS_PADS = "keeps its pads under TRL's head"
 _FUNCTION, _LEAVES_OUT_IGNORED, _SWITCH = "_ChunkedLogProbFunction", "_use_triton", "fused_lm_head"
 _READ = {"hidden", "weight", "bias", "targets", "temperature", "final_logit_softcapping", "logit_scale"}
 _READ |= {"outputs", "chunk_size"}
@@ -54,7 +55,10 @@ def with_our_head(model: nn.Module, wrapper: FunctionType) -> Callable[..., Any]
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get(_SWITCH) or is_compiling() or wrapper.__globals__[_FUNCTION] is not theirs:
             return wrapper(self, *args, **kwargs)
-        with pads_unread({self.base_model: self}, kwargs.get("labels"), kwargs.get("shift_labels")):
+        keeps_pads = (own := record_of(self)) is not None and KEEPS_PADS in own.resources
+        with pads_unread(
+            {} if keeps_pads else {self.base_model: self}, kwargs.get("labels"), kwargs.get("shift_labels")
+        ):
             return _on_ours(wrapper, self)(self, *args, **kwargs)
 
     vars(update_wrapper(forward, wrapper))[STANDS_FOR] = wrapper

@@ -18,7 +18,7 @@ from ..logits import loss_follows
 from ..padding import pads_unread
 from ..record import ATTRIBUTE, record_of
 from . import losses
-from .chunked_head import VERDICT, keep_trls_head
+from .chunked_head import KEEPS_PADS, VERDICT, keep_trls_head
 from .compiling import compile_below_the_head
 from .confirming import why_not_alike
 from .models import directly_called, language_model_in, models_of
@@ -119,6 +119,10 @@ def _route(trainer: Any, name: str, joined: Joined, models: list[Any]) -> str | 
         verdicts = (vars(model)[ATTRIBUTE].resources.get(VERDICT, _UNKNOWN) for model in models)
         if reason := next(filter(None, verdicts), None):
             return reason  # type: ignore[no-any-return]
+        # The routers' loss makes a policy keep its pads, and its reference must round alike.
+        for model in models if name != "SFTTrainer" and getattr(trainer, "aux_loss_enabled", False) else ():
+            (resources := vars(model)[ATTRIBUTE].resources)[KEEPS_PADS] = True
+            joined.undo.callback(resources.pop, KEEPS_PADS, None)
         smooths = name == "SFTTrainer" and trainer.compute_loss_func is None and _smooth(trainer, joined)
         _scope(trainer, joined, defers=smooths, drops=smooths)
     elif name == "GKDTrainer":

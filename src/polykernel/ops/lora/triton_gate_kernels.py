@@ -60,7 +60,7 @@ def adapted_gate(
             factor = dot(of_up, load_factor(ups + RANK * WIDTH, col, WIDTH, RANK, True, RANKS, COLS), factor)
             # As `activation_forward` rounds, so that zero adapters change no bit: DPO starts from that.
             x = round_to(x, out)
-            if FUNCTION == "silu":  # The branches of `div_rn` would add half to this kernel's time.
+            if FUNCTION == "silu":  # This kernel is bound by its instructions.
                 value = branchless_divide(x, 1.0 + exp(-x))
             else:
                 value, _ = activate(x, 0.0, FUNCTION, True)
