@@ -166,8 +166,11 @@ def test_labels_beside_pads_keep_their_way(graph_device, mask):
     assert counts(models[0], "cuda_graph") == (0, 1)
 
 
-def test_dropout_gets_no_filler(graph_device, monkeypatch):
-    assert filler_in(twins(graph_device, "gpt2")[0], monkeypatch, *WARM_UP) == [0] * 3
+@pytest.mark.parametrize("lora", [False, True])
+def test_dropout_gets_no_filler(graph_device, monkeypatch, lora):
+    """A seed must draw the same masks, however the device and the host keep pace."""
+    model = adapted(causal_lm("llama"), lora_dropout=0.1) if lora else causal_lm("gpt2")
+    assert filler_in(polykernel.kernelize(model.to(graph_device).train()), monkeypatch, *WARM_UP) == [0] * 3
 
 
 def test_a_dense_mask_keeps_the_filler_apart():

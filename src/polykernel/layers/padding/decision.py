@@ -128,8 +128,8 @@ def _bucket_size(model: nn.Module, record: Record, real: Tensor) -> int | None:
 
 
 def _may_round(proof: Proof) -> bool:
-    """Graphs cannot draw dropout as the padded batch does."""
-    return proof.is_sdpa and not proof.has_dropout
+    """Filler depends on timing, and must not change what a seed draws."""
+    return proof.is_sdpa and not (proof.has_dropout or proof.adapters_draw)
 
 
 def _unrounded(record: Record, mask: Tensor, real: Tensor, size: int | None) -> Batch:

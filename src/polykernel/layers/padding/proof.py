@@ -45,6 +45,7 @@ class Proof:
     is_causal: bool
     is_sdpa: bool
     has_dropout: bool  # In its layers, and other than the adapters'.
+    adapters_draw: bool
     has_users_code: bool
 
 
@@ -101,6 +102,7 @@ class _Trial:
             is_causal=all(each.sees.causal for each in self._layouts),
             is_sdpa=all(each.dtype == torch.bool for each in self._layouts),
             has_dropout=drop.drew_dropout,
+            adapters_draw=self._twin.adapters_draw,
         )
 
     def _run_padded(self) -> tuple[Any, _States]:

@@ -49,7 +49,9 @@ class Twin:
         for module, twin in self._twins.items():
             self._fill(module, twin)
         self.model, self.modules = self._twins[model], [*self._twins.values()]
-        for dropout in adapter_dropouts(self.modules):
+        dropouts = adapter_dropouts(self.modules)
+        self.adapters_draw = any(each.training and each.p for each in dropouts)
+        for dropout in dropouts:
             dropout.p = 0.0  # It treats each element alone, and need not draw as on the padded batch.
         self._twins = {}  # A twin has cycles, and must not hold on to the model.
 
