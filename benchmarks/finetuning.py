@@ -4,8 +4,9 @@
     python benchmarks/finetuning.py results.json --memory HuggingFaceTB/SmolLM2-135M-Instruct
 
 The trainers have TRL's defaults, and LoRA has rank 16 on all seven projections. Lengths are log-normal, as in
-a chat data set, and every contender gets the same batches. The times include the capture of CUDA graphs.
-`--memory` gives the peak of one SFT step of 512 tokens, beyond the model and its optimizer.
+a chat data set, and every contender gets the same batches. The rate is that after 12 steps, which
+compile kernels and capture the first CUDA graphs; `train_seconds` has all steps. `--memory` gives the peak of
+one SFT step of 512 tokens, beyond the model and its optimizer.
 """
 
 import argparse
@@ -40,8 +41,8 @@ from polykernel.measure.system import describe_system
 from polykernel.measure.timing import OURS
 
 STOCK, SFT, DPO = "trl", "sft", "dpo"
-STEPS = {SFT: 80, DPO: 12}
-WARM_UP_STEPS, BATCH, LONGEST = 4, 8, 1024  # The last two are TRL's.
+STEPS = {SFT: 52, DPO: 10}
+WARM_UP_STEPS, BATCH, LONGEST = 12, 8, 1024  # The last two are TRL's.
 
 
 def rows_for(job: str, steps: int) -> Dataset:
@@ -111,6 +112,7 @@ def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) ->
         trainer.add_callback(clock := Clock())
         if lora.DEVICE.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
+        begin = time.perf_counter()
         loss = (polykernel.kernelize(trainer) if contender == OURS else trainer).train().training_loss
     if len(clock.marks) != WARM_UP_STEPS + steps:
         raise RuntimeError(f"it took {len(clock.marks)} steps, and so had other batches than the rest")
@@ -123,6 +125,7 @@ def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) ->
     return {
         "tokens_per_second": tokens / seconds,
         "ms": 1e3 * seconds / steps,
+        "train_seconds": clock.marks[-1] - begin,
         "peak_gib": torch.cuda.max_memory_allocated() / lora.GIB,
         "reserved_gib": torch.cuda.max_memory_reserved() / lora.GIB,
         "first_loss": trainer.state.log_history[0]["loss"],

@@ -100,7 +100,7 @@ def test_single_rows_of_changing_lengths(graph_device):
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_several_buckets_share_their_memory_in_any_order(graph_device, monkeypatch, checkpoints):
     monkeypatch.setattr(cuda, "has_room_to_grow", lambda *_: True)
-    monkeypatch.setattr(buckets, "_LOANS", -1)
+    monkeypatch.setattr(buckets, "_CAPTURE", 0.5)
     models = twins(graph_device, checkpoints=checkpoints)
     train(models, *WARM_UP, *[(20, 9, 7)] * 3, *[(2, 5, 4)] * 3)
     assert captured(models[0]) == [16, 32, 48], entry(models[0], "cuda_graph")

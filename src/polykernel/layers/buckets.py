@@ -10,7 +10,7 @@ import torch
 
 # Alike calls before the first capture. Each further one needs four times as many, so that few are wasted.
 REPEATS, _BACK_OFF = 3, 4
-_LOANS = 6  # Calls in a larger bucket's graphs, which together waste about as much as a capture costs.
+_CAPTURE = 6  # Its cost, in replayed calls. A larger bucket serves until it has wasted as much.
 LEAST_STEP = 128
 
 
@@ -44,7 +44,7 @@ class Buckets(dict[int, Bucket]):
         captured = min(
             (each for each, bucket in self.items() if each >= size and bucket.graphs), default=None
         )
-        if captured is not None and own.repeats < own.needed + _LOANS:
+        if captured and (own.repeats < own.needed - 1 or own.repeats * (1 - size / captured) < _CAPTURE):
             return captured
         # One call with filler comes before the capture, to show that the device waits even so.
         return size if own.repeats >= own.needed - 2 else None
