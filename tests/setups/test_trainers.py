@@ -193,9 +193,8 @@ def test_a_compiling_trainer_compiles_below_the_head(native_device, seen, tmp_pa
     graphs = counts["unique_graphs"]
     torch._dynamo.reset()
     AcceleratorState._reset_state(reset_partial_state=True)
-    compiling = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
-    exact = {"tf32": False} if native_device.type == "cuda" else {}  # Trainer turns it on when it compiles.
-    ours, _ = twin_trainers(tmp_path, native_device, **compiling, **exact)
+    ours, _ = twin_trainers(tmp_path, native_device, torch_compile=True, torch_compile_backend="aot_eager")
+    torch.backends.cuda.matmul.allow_tf32 = False  # Trainer and Accelerate turn it on when they compile.
     assert_near(trained(polykernel.kernelize(ours)), expected, 1e-3)
     assert counts["unique_graphs"] > graphs
     assert (seen[FUSED], seen["logits"]) == (STEPS * ACCUMULATED + 2 * EVALUATED, 0)

@@ -1,6 +1,7 @@
 """Argument checks that every operator shares. Each error names the argument."""
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +16,12 @@ def as_python(option: Any) -> Any:
         return option
     is_scalar = getattr(option, "ndim", None) == 0 and not getattr(option, "requires_grad", False)
     return option.item() if is_scalar else option
+
+
+@lru_cache(256)
+def rounded_to(dtype: torch.dtype, number: float) -> float:
+    """Cached, so that a new size's plan has no `item`, which would keep its layer out of a CUDA graph."""
+    return torch.tensor(number, dtype=dtype, device="cpu").item()
 
 
 def check_tensor(

@@ -10,6 +10,7 @@ from ...runtime.plan import VECTOR_BYTES, Plan, Rows
 from ...runtime.spirv.module import Kernel
 from ...runtime.spirv.source import SyclSource
 from ...runtime.sycl_launch import launch
+from .._checks import rounded_to
 from .layout import Formula, Grid
 
 FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -53,7 +54,7 @@ def _gated(plan: Plan, formula: Formula, grid: Grid, tensors: list[Rows]) -> Non
     rows = grid.rows * grid.width // width
     strides = [width if grid.flat else tensor.stride for tensor in tensors]
     # Eager compares in the tensor's dtype on a GPU.
-    threshold = torch.tensor(formula.threshold, dtype=dtype, device="cpu").item()
+    threshold = rounded_to(dtype, formula.threshold)
     launch(
         plan,
         kernel,

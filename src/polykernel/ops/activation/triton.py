@@ -8,6 +8,7 @@ import torch
 from ...hardware import describe, plan_grid, plan_stream
 from ...runtime.plan import VECTOR_BYTES, Plan, Rows, buffers_and_strides, vector_width
 from ...runtime.triton_launch import launch
+from .._checks import rounded_to
 from .layout import Formula, Grid
 from .triton_kernels import activation_backward, activation_forward
 
@@ -51,7 +52,7 @@ def _launch(
     tiles = tile.count(grid.rows, width)
     # Eager compares in the tensor's dtype on a GPU, and in fp32 on the CPU.
     compared_in = torch.float32 if plan.device.type == "cpu" else dtype
-    threshold = torch.tensor(formula.threshold, dtype=compared_in, device="cpu").item()
+    threshold = rounded_to(compared_in, formula.threshold)
     extent = [grid.rows, width // vector, tiles, tile.count(1, width)]
     launch(
         plan,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.plan import Buffer, Plan
-from .._checks import check_number, check_tensor
+from .._checks import check_number, check_tensor, rounded_to
 from .._op import operator
 from .._plans import planned
 from . import reference
@@ -42,5 +42,5 @@ def _(grad: Tensor, x: Tensor, alpha: float, limit: float) -> list[Tensor]:
 
 @planned
 def _launch(plan: Plan, x: Buffer, result: Buffer, d_x: Buffer | None, alpha: float, limit: float) -> None:
-    limit = torch.tensor(limit, dtype=x.dtype, device="cpu").item()  # torch clamps in the tensor's dtype.
+    limit = rounded_to(x.dtype, limit)  # torch clamps in the tensor's dtype.
     plan.kernels(__package__).run(plan, plan.rows(x), plan.rows(result), d_x, float(alpha), limit)
