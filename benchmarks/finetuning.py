@@ -43,6 +43,7 @@ from polykernel.measure.timing import OURS
 STOCK, SFT, DPO = "trl", "sft", "dpo"
 STEPS = {SFT: 52, DPO: 10}
 WARM_UP_STEPS, BATCH, LONGEST = 12, 8, 1024  # The last two are TRL's.
+QUIET = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": lora.DEVICE.type == "cpu"}
 
 
 def rows_for(job: str, steps: int) -> Dataset:
@@ -75,17 +76,11 @@ class Clock(TrainerCallback):
 
 def trainer_of(job: str, model: Any, tokenizer: Any, rows: Dataset, folder: str, **options: Any) -> Any:
     cls, config = (trl.SFTTrainer, trl.SFTConfig) if job == SFT else (trl.DPOTrainer, trl.DPOConfig)
-    quiet = {
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-        "use_cpu": lora.DEVICE.type == "cpu",
-    }
     adapters = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
     given = {} if hasattr(model, "peft_config") else {"peft_config": adapters}
     trainer = cls(
         model,
-        args=config(folder, **quiet, **options),
+        args=config(folder, **QUIET, **options),
         train_dataset=rows,
         processing_class=tokenizer,
         **given,

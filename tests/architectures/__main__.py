@@ -1,4 +1,4 @@
-"""The whole sweep: PYTHONPATH=tests python -m architectures [--write | --adapters] [type ...]"""
+"""The whole sweep: PYTHONPATH=tests python -m architectures [--write | --adapters | --decoding] [type ...]"""
 
 import argparse
 from collections import Counter
@@ -27,11 +27,33 @@ def with_adapters(names, device):
     )
 
 
+def decoding(names, device):
+    from architectures.decoding import examine_decoding
+
+    results = {}
+    for name in (name for name in names if CASES[name].task in ("CausalLM", "ImageTextToText")):
+        result = results[name] = examine_decoding(CASES[name], device)
+        worst = f"{max(result.errors.values()):.2f}" if result.errors else "it does not generate"
+        print(
+            f"{name}: {result.replayed} of {len(result.errors)} calls replayed; {worst}",
+            *result.reasons,
+            sep="; ",
+            flush=True,
+        )
+    print(f"Models judged: {sum(bool(each.errors) for each in results.values())}")
+    print(f"Models captured: {sum(each.is_captured for each in results.values())}")
+    return (
+        "\n".join(f"{name}: {each.disagreements()}" for name, each in results.items() if each.disagreements())
+        or None
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m architectures", description=__doc__)
     parser.add_argument("types", nargs="*", help="examine only these, and list what is left alone in them")
     parser.add_argument("--write", action="store_true", help="regenerate docs/models.md")
     parser.add_argument("--adapters", action="store_true", help="examine LoRA with its options instead")
+    parser.add_argument("--decoding", action="store_true", help="examine generate instead")
     parser.add_argument("--device", type=torch.device, default="cpu")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.types if name not in CASES]:
@@ -41,6 +63,8 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print("Errors are shares of the tolerance, so that anything above 1 is a disagreement.")
+    if arguments.decoding:
+        return decoding(arguments.types or CASES, arguments.device)
     if arguments.adapters:
         return with_adapters(arguments.types or CASES, arguments.device)
     results = {}

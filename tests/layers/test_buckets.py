@@ -1,6 +1,8 @@
 """CUDA graphs for batches whose lengths vary, by rounding their tokens up with filler."""
 
 import copy
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -31,12 +33,12 @@ def twins(device, model_type="llama", *, lora=False, checkpoints=False, **option
     return [*map(checkpointed, models)] if checkpoints else models
 
 
-def loss_of(model, *lengths):
+def loss_of(model, *lengths, **options):
     rows = ["1" * length + "0" * (max(lengths) - length) for length in lengths]
     weight = next(model.parameters())
     # Flash has no fp32. Autocast leaves fp64 alone.
     with torch.autocast(weight.device.type, torch.bfloat16, enabled=not weight.is_cpu):
-        return model(**padded(rows, weight.device), use_cache=False).loss
+        return model(**padded(rows, weight.device), use_cache=False, **options).loss
 
 
 def assert_agree(models, compute):
@@ -60,7 +62,7 @@ def captured(model):
     kept = next(each for each in model.modules() if hasattr(each, "layers"))._polykernel.resources[
         "cuda_graph"
     ]
-    return sorted(size for size, bucket in kept.buckets.items() if bucket.graphs)
+    return sorted(size for (_, size), bucket in kept.buckets.by_size.items() if bucket.graphs)
 
 
 WARM_UP = (9, 5, 7), (4, 12, 6), (11, 3, 10)  # All round up to 32 tokens.
@@ -139,6 +141,45 @@ def test_filler_stops_when_the_graphs_no_longer_serve(graph_device, monkeypatch)
     train(models := twins(graph_device), *WARM_UP)
     monkeypatch.setenv("POLYKERNEL_CUDA_GRAPHS", "0")
     assert filler_in(models[0], monkeypatch, *WARM_UP) == [11, 0, 0]
+
+
+def test_other_rows_and_the_losss_keywords(graph_device, monkeypatch):
+    train(models := twins(graph_device), *WARM_UP, (5, 6, 7, 8))
+    assert_agree(models, lambda model: loss_of(model, 9, 5, 7, num_items_in_batch=18))
+    assert counts(models[0], "cuda_graph") == (2, 0)
+    assert filler_in(models[0], monkeypatch, (9, 12)) == [0]
+
+
+@pytest.mark.parametrize("odd", [(17, 16), (18, 18)])
+def test_one_odd_batch_leaves_a_fixed_shape_its_graphs(graph_device, monkeypatch, odd):
+    monkeypatch.setattr(cuda, "has_room_to_grow", lambda *_: True)
+    train(models := twins(graph_device), *[(17, 17)] * 3, odd)
+    assert not filler_in(models[0], monkeypatch, *[(17, 17)] * 2)
+    assert counts(models[0], "cuda_graph") == (2, 1)
+
+
+def test_the_graphs_go_with_the_decoders_kernels(graph_device):
+    train(models := twins(graph_device), *WARM_UP)
+    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs[0])
+    polykernel.restore(models[0].model)
+    gc.collect()
+    assert graphs() is None
+
+
+def test_a_backward_that_must_run_the_layers_own_code(graph_device):
+    train(
+        models := twins(
+            graph_device,
+        ),
+        *WARM_UP,
+    )
+    gradients = []
+    for model in models:
+        loss = loss_of(model, 9, 5, 7)
+        gradients.append(
+            torch.autograd.grad(loss, [*polykernel.restore(model).parameters()], create_graph=True)
+        )
+    assert all((ours - eager).norm() <= 0.05 * eager.norm() for ours, eager in zip(*gradients, strict=True))
 
 
 def test_a_change_is_followed_and_captured_again(graph_device):

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from polykernel.layers.attention import calls
+from polykernel.layers.decode import cuda as decoding
 from polykernel.layers.stack import capture, cuda
 
 
@@ -75,3 +77,31 @@ def graph_device(native_device, monkeypatch):
     elif not cuda.has_graphs(native_device):
         pytest.skip("needs CUDA graphs")
     return native_device
+
+
+class Rerun:
+    """Like a graph, it keeps its inputs' memory and its output's, and runs no Python of the model's."""
+
+    def __init__(self, _):
+        self.run = None
+
+    def capture(self, program, inputs):
+        output = torch.empty(program.output.shape, dtype=program.output.dtype)
+        self.run = lambda: output.copy_(program.run(inputs))
+        return output
+
+    def replay(self):
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self.run()
+
+
+@contextmanager
+def decoding_on(device):
+    if device.type != "cpu":
+        yield
+        return
+    with (
+        mock.patch.object(decoding, "has_graphs", lambda _: True),
+        mock.patch.object(decoding, "Graph", Rerun),
+    ):
+        yield

@@ -26,12 +26,13 @@ def is_known_version() -> bool:
     return probe("triton.compiler:CompiledKernel.run", lambda: dict.fromkeys(KNOWN_VERSIONS)[version])
 
 
-def takes_flush_option() -> bool:
+def takes_option(name: str) -> bool:
+    """Of NVIDIA's compiler."""
     try:
         from triton.backends.nvidia.compiler import CUDAOptions
     except ImportError:  # Another vendor's Triton, which only plans for this chip.
         return False
-    return hasattr(CUDAOptions, "enable_reflect_ftz")
+    return hasattr(CUDAOptions, name)
 
 
 class CompiledKernel:

@@ -117,3 +117,9 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
             value = args[index] if index < len(args) else kwargs.get(each.name)
             found += value if isinstance(value, (list, tuple)) else [value]
     return [each for each in found if each is not None]
+
+
+def argument_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
+    """In a dispatch mode, the one of that name if it was given."""
+    names = [each.name for each in operator._schema.arguments]
+    return dict(zip(names, args, strict=False)).get(name, kwargs.get(name))

@@ -15,6 +15,10 @@ _EMPTY, _GETATTR = Module(), Module.__getattr__
 # The tables of hooks that only saving and loading run, and the checkpoint round a layer's forward, which TRL
 # makes anew after each pass of its reference.
 UNREAD_IN_A_CALL = {"_gradient_checkpointing_func", *(name for name in vars(_EMPTY) if "state_dict" in name)}
+GRADIENT_HOOKS = (
+    "_require_grads_hook",
+    "_require_grads_hooks",
+)  # The handles that a model of transformers keeps.
 
 
 def _attribute(library: str, name: str) -> str:

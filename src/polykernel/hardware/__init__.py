@@ -1,7 +1,18 @@
 """Vendors, chips as data, and the planner that fits a kernel's tiles to one."""
 
 from .chips import Chip, GemmTile
-from .planner import Tile, plan_gemm, plan_grid, plan_grouped, plan_rows, plan_scan, plan_stages, plan_stream
+from .planner import (
+    Tile,
+    plan_decode_attention,
+    plan_gemm,
+    plan_grid,
+    plan_grouped,
+    plan_matvec,
+    plan_rows,
+    plan_scan,
+    plan_stages,
+    plan_stream,
+)
 from .tiling import Tiling, plan_tiles
 from .vendors import Vendor, architecture, capability, describe, device_kind, target, vendor_of
 

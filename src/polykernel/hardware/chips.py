@@ -46,8 +46,16 @@ class AdapterTiles:
     outer: GemmTile = GemmTile(rows=64, cols=64, depth=16, stages=2, warps=4)
     gate: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=2, warps=4)
     gate_backward: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=2, warps=4)
-    selects_pointers: bool = False
-    """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeTiles:
+    """For one step of decoding. The defaults fit 32 KiB of shared memory."""
+
+    one_row: GemmTile = GemmTile(rows=1, cols=2, depth=2048, stages=1, warps=4)
+    few_rows: GemmTile = GemmTile(rows=16, cols=32, depth=64, stages=2, warps=2)
+    attention: GemmTile = GemmTile(rows=16, cols=32, depth=128, stages=1, warps=4)
+    """Query heads, and tokens for a head of that `depth`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +95,11 @@ class Chip:
     grouped: GroupedGemmTiles = GroupedGemmTiles()
     adapter_tiles: AdapterTiles | None = AdapterTiles()
     """None where torch's GEMMs make the adapters' products."""
+    decode: DecodeTiles = DecodeTiles()
+    selects_pointers: bool = False
+    """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""
+    has_pdl: bool = False
+    """Whether a kernel can start before the previous one has ended."""
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -132,7 +145,12 @@ INTERPRETER = Chip(
     max_warps=4,
     tile_bytes=8 * KIB,
     max_grid=3,
-    adapter_tiles=AdapterTiles(selects_pointers=True),
+    selects_pointers=True,
+    decode=DecodeTiles(
+        one_row=GemmTile(1, 8, 64, 1, 1),
+        few_rows=GemmTile(16, 16, 64, 1, 1),
+        attention=GemmTile(16, 16, 128, 1, 1),
+    ),
     gemm_tile=GemmTile(rows=4, cols=64, depth=32, stages=2, warps=4),
     grouped=GroupedGemmTiles(
         plain=((0, GemmTile(4, 32, 32, 2, 1)), (5, GemmTile(8, 32, 32, 2, 1))),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .chips import KIB, MAX_TILES, AdapterTiles, Chip, GemmTile, GroupedGemmTiles
+from .chips import KIB, MAX_TILES, AdapterTiles, Chip, DecodeTiles, GemmTile, GroupedGemmTiles
 
 # Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
 HOPPER_TILE = GemmTile(rows=128, cols=256, depth=64, stages=4, warps=8)
@@ -25,7 +25,11 @@ HOPPER_ADAPTERS = AdapterTiles(
     outer=GemmTile(rows=128, cols=128, depth=16, stages=3, warps=8),
     gate=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
     gate_backward=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
-    selects_pointers=True,
+)
+HOPPER_DECODE = DecodeTiles(
+    one_row=GemmTile(rows=1, cols=4, depth=2048, stages=1, warps=4),
+    few_rows=GemmTile(rows=16, cols=32, depth=256, stages=4, warps=4),
+    attention=GemmTile(rows=16, cols=64, depth=128, stages=2, warps=4),
 )
 # Before Ampere, Triton multiplies without tensor cores, and holds a whole K step in registers.
 FIRST_WITH_MMA = 80
@@ -39,6 +43,10 @@ FMA_GROUPED = GroupedGemmTiles(
         (17, GemmTile(rows=32, cols=32, depth=32, stages=2, warps=4)),
     ),
 )
+FMA_DECODE = DecodeTiles(
+    few_rows=GemmTile(rows=16, cols=32, depth=32, stages=2, warps=4),
+    attention=GemmTile(rows=16, cols=16, depth=128, stages=1, warps=8),
+)
 # A wave of 32 has half the threads to decode with, and spills with the usual tiles.
 RDNA_GROUPED = GroupedGemmTiles(
     packed=((0, GemmTile(rows=16, cols=64, depth=64, stages=2, warps=4)), *GroupedGemmTiles().packed[1:]),
@@ -49,7 +57,7 @@ FEWER_THAN_2_32_THREADS = 2**22 - 1  # AMD and Intel limit a launch's threads, n
 
 def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Chip:
     grouped = FMA_GROUPED if capability < FIRST_WITH_MMA else GroupedGemmTiles()
-    adapters = None if capability < FIRST_WITH_MMA else AdapterTiles(selects_pointers=True)
+    adapters = None if capability < FIRST_WITH_MMA else AdapterTiles()
     return Chip(
         name=name,
         vendor="nvidia",
@@ -65,6 +73,13 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         gemm_tile=HOPPER_TILE if capability == 90 else None,
         grouped=HOPPER_GROUPED if capability == 90 else grouped,
         adapter_tiles=HOPPER_ADAPTERS if capability == 90 else adapters,
+        decode=HOPPER_DECODE
+        if capability == 90
+        else FMA_DECODE
+        if capability < FIRST_WITH_MMA
+        else DecodeTiles(),
+        selects_pointers=True,
+        has_pdl=capability == 90,  # Later chips have it too, but have not run it.
     )
 
 

@@ -136,6 +136,23 @@ def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) 
     return replace(gemm, depth=depth, rows=rows, cols=gemm.cols // 2)
 
 
+def plan_matvec(chip: Chip, *, rows: int, width: int, element_bytes: int, matrices: int) -> GemmTile:
+    """A program has as many bytes of weights in flight, whatever their dtype and the number of matrices."""
+    gemm, crowd = chip.decode.one_row if rows == 1 else chip.decode.few_rows, matrices * element_bytes // 2
+    if rows > 1:
+        return replace(gemm, depth=max(SMALLEST_SIDE, gemm.depth // (element_bytes // 2) ** 2 // matrices))
+    depth = min(gemm.depth, ceil_power_of_two(width))
+    return replace(
+        gemm, cols=max(1, min(gemm.cols * gemm.depth // depth // crowd, SMALLEST_SIDE)), depth=depth
+    )
+
+
+def plan_decode_attention(chip: Chip, *, dim: int, element_bytes: int) -> GemmTile:
+    gemm = chip.decode.attention
+    tokens = min(gemm.cols * gemm.depth // dim, 2 * gemm.cols) // (element_bytes // 2) ** 2
+    return replace(gemm, cols=max(SMALLEST_SIDE, tokens), depth=dim)
+
+
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:
     """How many programs to start for `tiles` tiles. Each program loops over its share.
 

@@ -4,10 +4,11 @@ It is a plain bound method: for any other callable torch.compile would guard on 
 compile every layer anew.
 """
 
+import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -22,6 +23,7 @@ from .stored import FORMAT, Stored, unpickle
 
 _SLOTS = ("forward", ACCELERATE_FORWARD)
 _REDUCE = "__reduce_ex__"
+GENERATION = "transformers.generation.utils"
 # With these, transformers resets the forward of every layer that Hugging Face's `kernels` has marked. For a
 # model from `from_pretrained` it does so on each switch between training and evaluation.
 _RESETTERS = ("set_use_kernels", "reset_kernels")
@@ -73,6 +75,12 @@ def _bind(module: nn.Module, slots: Collection[str]) -> None:
             attributes.setdefault(name, partial(KeepForwards(), handle, name))
     if record.function is not None and hasattr(type(module), "get_output_embeddings"):
         attributes.setdefault("train", partial(_train, handle))
+    generate = getattr(type(module), "generate", None)
+    if record.function is not None and getattr(generate, "__module__", None) == GENERATION:
+        vars(method := partial(_generate, handle)).update(
+            __doc__=generate.__doc__, __signature__=_signature_of(generate)
+        )
+        attributes.setdefault("generate", method)
     attributes[_REDUCE] = partial(_reduce, handle)
     if REPLICATE:
         attributes[REPLICATE] = partial(replicate, handle)
@@ -110,7 +118,7 @@ def is_ours(module: nn.Module, slot: str) -> bool:
 
 
 def _added_methods(attributes: dict[str, Any]) -> list[str]:
-    ours = (KeepForwards(), replicate, _reduce, _train)
+    ours = (KeepForwards(), replicate, _reduce, _train, _generate)
     return [name for name, value in attributes.items() if type(value) is partial and value.func in ours]
 
 
@@ -137,6 +145,17 @@ def _train(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
 
         follow_wrappers(module)
     return type(module).train(module, *args, **kwargs)
+
+
+def _generate(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from .decode import generate
+
+    return generate(module_of(receiver), args, kwargs)
+
+
+@cache
+def _signature_of(method: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(partial(method, None))
 
 
 def rebind(module: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Rounding a batch's number of tokens up to a bucket, so that one set of CUDA graphs serves many batches."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ class Bucket:
     graphs: Any = None
     repeats: int = 0
     needed: int = REPEATS
-    misses: int = 0  # Calls in a row that its graphs should have served.
+    misses: int = 0  # Calls that its graphs should have served, less those that they did.
 
     def miss(self) -> None:
         self.misses += 1
@@ -32,22 +33,41 @@ class Bucket:
         self.repeats, self.needed = 0, self.needed * _BACK_OFF
 
 
-class Buckets(dict[int, Bucket]):
-    def of(self, count: int) -> Bucket:
-        return self.setdefault(rounded(count), Bucket())
+class Buckets:
+    def __init__(self) -> None:
+        self.exact = Bucket()
+        """For batches of one shape, which need no filler."""
+        self.by_size: dict[tuple[int, int], Bucket] = {}
+        """By their documents and their tokens."""
+        self.latest_shape: tuple[int, ...] = ()
 
-    def size_for(self, count: int) -> int | None:
+    def __iter__(self) -> Iterator[Bucket]:
+        return iter((self.exact, *self.by_size.values()))
+
+    def of(self, rows: int, count: int) -> Bucket:
+        return self.by_size.setdefault((documents_for(rows), rounded(count)), Bucket())
+
+    def size_for(self, shape: tuple[int, ...], count: int) -> int | None:
         """None while the device has not been waiting for the host, since filler would then cost time."""
-        if _EXACT.is_on or torch.are_deterministic_algorithms_enabled():
+        if _EXACT.is_on or torch.are_deterministic_algorithms_enabled() or sys.getprofile():
             return None
-        own, size = self.of(count), rounded(count)
-        captured = min(
-            (each for each, bucket in self.items() if each >= size and bucket.graphs), default=None
+        (rows, length), exact = shape, self.exact.graphs and self.exact.graphs.slots[0].inputs[0].shape[:2]
+        if count == rows * length and shape in (self.latest_shape, exact):
+            return None
+        own, size = self.of(rows, count), rounded(count)
+        sizes = (
+            each for (n, each), bucket in self.by_size.items() if bucket.graphs and n == documents_for(rows)
         )
+        captured = min((each for each in sizes if each >= size), default=None)
         if captured and (own.repeats < own.needed - 1 or own.repeats * (1 - size / captured) < _CAPTURE):
             return captured
         # One call with filler comes before the capture, to show that the device waits even so.
         return size if own.repeats >= own.needed - 2 else None
+
+
+def documents_for(rows: int) -> int:
+    """The rows, empty ones up to a power of two, and the filler."""
+    return (1 << (rows - 1).bit_length()) + 1
 
 
 def rounded(count: int) -> int:

@@ -2,7 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -78,3 +79,22 @@ class Record(Stored):
 
 def record_of(module: nn.Module) -> Record | None:
     return vars(module).get(ATTRIBUTE)
+
+
+def counters_of(records: Sequence[Record]) -> list[dict[str, int]]:
+    return [each for record in records for each in (record.calls, *record.fallbacks.values())]
+
+
+@contextmanager
+def uncounted(records: Sequence[Record]) -> Iterator[None]:
+    """For calls that the program did not ask for."""
+    counters = counters_of(records)
+    counts, kinds = [*map(dict, counters)], [{*each.fallbacks} for each in records]
+    try:
+        yield
+    finally:
+        for counter, before in zip(counters, counts, strict=True):
+            counter.clear()
+            counter.update(before)
+        for record, known in zip(records, kinds, strict=True):
+            record.fallbacks = {kind: each for kind, each in record.fallbacks.items() if kind in known}

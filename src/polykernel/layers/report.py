@@ -21,7 +21,7 @@ from .trainers import entries_of, is_trainer, models_of
 
 _BYPASSED = "a trainer or other code called the decoder itself"
 # These count only some calls of their module.
-_PER_BATCH = {"loss", "attention", "padding", "linear", "offload", "cuda_graph"}
+_PER_BATCH = {"loss", "attention", "padding", "linear", "offload", "cuda_graph", "decoding"}
 
 
 def report(model: object) -> Report:

@@ -17,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._compat.compiled_kernels import CompiledKernel, is_known_version, takes_flush_option
+from .._compat.compiled_kernels import CompiledKernel, is_known_version, takes_option
 from ..hardware import Tile, describe
 from .backends import interpreting
 from .plan import Blocks, Buffer, DriverLaunch, Plan, Scalar, Step, places, resolved
@@ -82,6 +82,7 @@ def launch(
     flush_subnormals: bool = False,
     asserts: bool = False,
     reads_rows: bool = True,
+    overlaps: bool = False,
     **constants: object,
 ) -> None:
     """Add one launch to `plan`. A kernel sees an absent buffer as the constant None.
@@ -91,17 +92,21 @@ def launch(
     `flush_subnormals` lets exponentials and roots treat subnormal numbers as zero, which saves instructions.
     `asserts` keeps the kernel's device assertions, which Triton otherwise drops.
     A launch that `reads_rows` must do so with the widest loads, or `check` fails it.
+    One that `overlaps` the kernel before it has PDL set if the chip can, and must follow `triton_overlap`.
     """
     chip = describe(plan.device)
     usual = {"ROWS": tile.rows, "COLS": tile.cols, "LOOPS": chip.caps_grid}
+    usual["PDL"] = has_pdl = overlaps and chip.has_pdl and not interpreting() and takes_option("launch_pdl")
     constants = {name: value for name, value in usual.items() if name in kernel.arg_names} | constants
     # A multiply and an add are fused only where a kernel says so: Triton's default differs between versions.
     options: dict[str, object] = {"num_warps": tile.warps, "enable_fp_fusion": False}
     if stages:
         options["num_stages"] = stages
+    if has_pdl:
+        options["launch_pdl"] = True
     if asserts:
         options |= {"debug": True, "sanitize_overflow": False}
-    if chip.vendor == "nvidia" and not interpreting() and takes_flush_option():
+    if chip.vendor == "nvidia" and not interpreting() and takes_option("enable_reflect_ftz"):
         options["enable_reflect_ftz"] = flush_subnormals
     x, y, z = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
     ordinary = Launch(kernel, (x, y, z), tile, blocks, pointers, scalars, constants, options, reads_rows)

@@ -11,10 +11,9 @@ from torch.compiler import is_compiling
 
 from ...ops._context import autocast_dtype
 from ...ops.attention.documents import attend, attend_on_device, has_flash
-from ...recognize.formulas import Refusal
 from ..calls import count_call, count_fallback, replayed
 from .layout import DeviceLayout, Layout, Part, blind_queries_give_zeros
-from .masks import meaning_of, sdpa_is_patched
+from .masks import AttendingMask, meaning_of, sdpa_is_patched
 from .packing import gather, scatter
 
 KIND = "attention"
@@ -42,6 +41,8 @@ def attention_for(module: nn.Module, function: Any, mask: object) -> Any:
         return function
     if mask is None:  # SDPA is at its fastest already.
         return function
+    if isinstance(mask, AttendingMask) and mask.made is None:
+        return partial(mask.attend, module, function)
     if (meaning := replayed(module, KIND, meaning_of(mask))) is None:
         count_fallback(module, KIND, _DENSE)
         return function
@@ -91,31 +92,38 @@ def _in_graph(
     attention_mask: Any,
     **options: Any,
 ) -> Any:
-    if reason := _why_not_plain(function, owner, layout, (query, key, value), options):
-        raise Refusal(reason)
-    if not has_flash(query, key, value):
-        raise Refusal("its attention has no flash kernel, as in fp32")
+    reason = _why_not_plain(function, owner, layout, (query, key, value), options)
+    if reason or not has_flash(query, key, value):
+        dense = layout.in_place_of_documents(reason or "its attention has no flash kernel, as in fp32")
+        return function(owner, query, key, value, dense, **options)
     count_call(module, KIND)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     output = attend_on_device(q, k, v, layout.cu_seqlens, layout.sees, options.get("scaling"))
     return output.contiguous()[None], None
 
 
-def _why_not_plain(
-    function: Any, owner: Any, layout: Layout | DeviceLayout, tensors: _Tensors, options: dict[str, Any]
-) -> str | None:
+def why_not_sdpa(function: Any, mask_dtype: torch.dtype, options: dict[str, Any]) -> str | None:
+    """Why it is not just SDPA of its tensors and its scale."""
     is_sdpa = getattr(function, "__globals__", None) is getattr(sys.modules.get(_SDPA), "__dict__", 0)
-    if not is_sdpa or layout.dtype != torch.bool or sdpa_is_patched():
+    if not is_sdpa or mask_dtype != torch.bool or sdpa_is_patched():
         return _NOT_SDPA
     if options.get("dropout"):
         return _DROPOUT
+    if any(name not in _HANDLED and _is_read(function, name, value) for name, value in options.items()):
+        return _EXTRAS
+    return None
+
+
+def _why_not_plain(
+    function: Any, owner: Any, layout: Layout | DeviceLayout, tensors: _Tensors, options: dict[str, Any]
+) -> str | None:
+    if reason := why_not_sdpa(function, layout.dtype, options):
+        return reason
     (q, k, v), shape = tensors, layout.shape
     if any(type(x) is not Tensor or x.dim() != 4 or (x.shape[0], x.shape[2]) != shape for x in tensors):
         return _EXTRAS
     groups = getattr(owner, "num_key_value_groups", 1)
     if not (q.shape[1] == k.shape[1] * groups == v.shape[1] * groups and q.device == layout.device):
-        return _EXTRAS
-    if any(name not in _HANDLED and _is_read(function, name, value) for name, value in options.items()):
         return _EXTRAS
     return None
 

@@ -1,5 +1,6 @@
 """What a mask says, as documents: which queries see which keys. All of it is worked out on the host."""
 
+import threading
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from ..._compat.subclasses import isolated
 from ...ops.attention.documents import Documents, Visibility
+from ...recognize.formulas import Refusal
 from .packing import Packing, to_device
 
 
@@ -121,6 +123,13 @@ class Layout:
         return None if chosen.all() else to_device(chosen.nonzero()[:, 0], self.device), documents
 
 
+class _Capture(threading.local):
+    is_on = False
+
+
+CAPTURE = _Capture()
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceLayout:
     """One row of documents in a CUDA graph, where only the device may know their lengths."""
@@ -133,6 +142,13 @@ class DeviceLayout:
     @property
     def device(self) -> torch.device:
         return self.cu_seqlens.device
+
+    def in_place_of_documents(self, reason: str) -> Tensor:
+        """The dense mask, `[1, 1, tokens, tokens]`, for a backward that runs the layer's Python again."""
+        if CAPTURE.is_on:
+            raise Refusal(reason)
+        starts = torch.isin(torch.arange(self.shape[1], device="cpu"), self.cu_seqlens.cpu())[None]
+        return Layout(torch.ones_like(starts), starts, self.sees, self.dtype, self.device).dense
 
 
 @cache

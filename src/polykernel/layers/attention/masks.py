@@ -18,7 +18,6 @@ from ..._compat.modes import has_function_modes
 from ..._compat.modules import is_compiled
 from ..._compat.versions import version_of
 from ...ops._context import may_wait
-from ...recognize.formulas import Refusal
 from ...runtime import backends
 from ..buckets import Buckets
 from ..calls import replayed
@@ -27,6 +26,8 @@ from ..lazy import Lazy
 from .layout import DeviceLayout, Layout
 from .packing import Packing
 from .recognition import FOR_ALL_LAYERS, ROLES, document_starts, is_dynamic_cache, is_mask_function, rule_of
+
+MAKES_MASKS = "_polykernel_mask"
 
 
 @dataclass(eq=False)
@@ -87,7 +88,7 @@ class Mask(Lazy):
 
     def make(self) -> Tensor:
         if isinstance(self.meaning.layout, DeviceLayout):
-            raise Refusal("a layer reads its mask")
+            return self.meaning.layout.in_place_of_documents("a layer reads its mask")
         layout = replace(self.meaning.layout)  # Not the dense mask that attention may have saved.
         if layout.packing is None:
             return layout.dense
@@ -105,6 +106,13 @@ class Mask(Lazy):
             like = torch.empty(0, dtype=self.dtype, device=self.device)
             return self if func(like, *args[1:], **kwargs) is like else NotImplemented
         return NotImplemented
+
+
+class AttendingMask(Lazy):
+    """While nothing has read it, it has its own way to attend. Its cache makes it, by `MAKES_MASKS`."""
+
+    def attend(self, module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
 
 def meaning_of(mask: object) -> Meaning | None:
@@ -128,10 +136,13 @@ def can_skip_masks(mask: Tensor) -> bool:
 
 def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: Any, **kwargs: Any) -> Any:
     given = {ROLES.get(name): value for name, value in kwargs.items() if value is not None}
-    if args or None in given or not _is_first_pass(given) or not is_mask_function(function):
+    own = getattr(given.get("cache"), MAKES_MASKS, None)
+    if args or None in given or not (own or _is_first_pass(given)) or not is_mask_function(function):
         return function(*args, **kwargs)
     if function.__name__ == FOR_ALL_LAYERS:
         return _with_stand_ins(function, partial(mask_function_for, module, copies=copies))(**kwargs)
+    if own:
+        return own(function, kwargs, given)
     embeds, mask = given["embeds"], given.get("attention_mask")
     batch = replayed(module, "batch", _batch_of(mask))
     drops = batch is not None and batch.packing is not None

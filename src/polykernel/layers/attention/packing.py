@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.autograd import fast_apply
+from ..buckets import documents_for
 
 
 class Packing:
@@ -38,8 +39,9 @@ class Packing:
 
     @cached_property
     def cu_seqlens(self) -> Tensor:
-        """Of each row and the filler, also where they are empty."""
-        bounds = [0, *self.kept.sum(1).cumsum(0).tolist(), self.count]
+        """Of each row, the filler, and as many empty documents as its bucket has."""
+        bounds = [0, *self.kept.sum(1).cumsum(0).tolist()]
+        bounds += [self.count] * (documents_for(self.rows) - self.rows)
         return to_device(torch.tensor(bounds, dtype=torch.int32, device="cpu"), self.device)
 
     def pack(self, x: Tensor, axis: int = 1) -> Tensor:

@@ -15,6 +15,7 @@ from ..attention.layout import blind_queries_give_zeros
 from ..attention.masks import Batch, can_skip_masks
 from ..attention.packing import Packing
 from ..binding import follow_fsdp
+from ..buckets import Buckets
 from ..calls import is_ordinary
 from ..record import Record
 from .arguments import NOT_PER_TOKEN, CallForm, form_of, is_per_token, usual_form
@@ -25,7 +26,7 @@ from .survey import Survey
 from .unread import Unread
 
 KIND = "padding"
-BUCKETS = "buckets"  # Among a model's resources, those of its list of layers.
+BUCKETS = "buckets"  # Among a model's resources, a weak reference to those of its list of layers.
 
 _READ = "the program reads the logits or the cache, pads included; unpad=True gives zeros there"
 _TRACED = "torch was traced or patched, or the reference backend was forced"
@@ -88,11 +89,14 @@ def decide(
     # Where pads are expected, the model is surveyed while the device is still busy with earlier work.
     early = _proven(model, record, form) if record.calls.get(KIND) else None
     real, poolable, *labelled = stacked.cpu()  # The one wait for the device, before any layer is queued.
-    size = _bucket_size(model, record, real)
+    buckets = _buckets(model, record) if real.any() else None
+    size = buckets.size_for((*real.shape,), int(real.sum())) if buckets else None
     if real.all():
         found = size and (early or _proven(model, record, form))
         if not (isinstance(found, _Proven) and _may_round(found.proof)):
-            return _unrounded(record, mask, real, size), None
+            if buckets and size:  # Each survey takes time.
+                buckets.of(len(real), real.numel()).back_off()
+            return Batch(mask, real), None
     elif isinstance(found := early or _proven(model, record, form), str):
         record.latest_fallbacks[KIND] = found
         return Batch(mask, real), found
@@ -121,21 +125,14 @@ def decide(
     return Batch(mask, real, packing, drop), Plan(found.modules, proof, packing, drop)
 
 
-def _bucket_size(model: nn.Module, record: Record, real: Tensor) -> int | None:
-    if (buckets := record.resources.get(BUCKETS)) is None or not (model.training and torch.is_grad_enabled()):
-        return None
-    return buckets.size_for(int(real.sum())) if real.any() else None  # type: ignore[no-any-return]
+def _buckets(model: nn.Module, record: Record) -> Buckets | None:
+    reference = record.resources.get(BUCKETS)
+    return reference() if reference and model.training and torch.is_grad_enabled() else None
 
 
 def _may_round(proof: Proof) -> bool:
     """Filler depends on timing, and must not change what a seed draws."""
     return proof.is_sdpa and not (proof.has_dropout or proof.adapters_draw)
-
-
-def _unrounded(record: Record, mask: Tensor, real: Tensor, size: int | None) -> Batch:
-    if size:  # Each survey takes time.
-        record.resources[BUCKETS].of(real.numel()).back_off()
-    return Batch(mask, real)
 
 
 def _poolable(config: Any, given: Mapping[str, Any], zeroes: bool) -> Tensor:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -118,7 +119,7 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
     with versioned as seen, _decided(batch := batch and replace(batch, attention_mask=seen)):
         output = forward(model, **given | {"attention_mask": seen})
     if batch is not None and (batch.buckets is not None or (batch.packing and batch.packing.is_rounded)):
-        record.resources[BUCKETS] = batch.buckets
+        record.resources[BUCKETS] = batch.buckets and ref(batch.buckets)
     if not isinstance(plan, Plan) or not plan.drop.has_run:
         for each in counted if plan is not None else ():
             count_fallback(each, KIND, plan if isinstance(plan, str) else _UNSEEN)

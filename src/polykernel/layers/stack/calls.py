@@ -14,6 +14,7 @@ from ..attention import layout as masks
 from ..attention.masks import Mask, Meaning, meaning_of
 
 _CONSTANTS = {bool, int, float, str, type(None)}
+_FOR_THE_LOSS = "num_items_in_batch", "shift_labels"  # transformers passes them through its layers unread.
 
 
 class Layout(NamedTuple):
@@ -59,6 +60,7 @@ def form_of(
     args: Sequence[Any], kwargs: Mapping[str, Any], is_checkpointed: bool
 ) -> tuple[Form, list[Tensor]]:
     """Raises Refusal for a cache, the mask of a batch that keeps its pads, or any other object."""
+    kwargs = _for_layers(kwargs)
     values = emptied((*args, *kwargs.values()), tensors := list[Tensor]())
     if not tensors or not tensors[0].is_floating_point():
         raise Refusal("its first tensor is no hidden state")
@@ -86,7 +88,11 @@ def emptied(value: Any, tensors: list[Tensor]) -> Any:
 
 def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """Of a call that had a form."""
-    return [_bounds(x) if type(x) is Mask else x for x in tensors_in((*args, *kwargs.values()))]
+    return [_bounds(x) if type(x) is Mask else x for x in tensors_in((*args, *_for_layers(kwargs).values()))]
+
+
+def _for_layers(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name not in _FOR_THE_LOSS}
 
 
 def _bounds(mask: Any) -> Tensor:

@@ -19,7 +19,8 @@ from ..._compat.modules import own_parameters
 from ...ops._gradients import leaves_of
 from ...recognize.formulas import Refusal
 from ...runtime.collector import gc_disabled
-from ..record import Record, record_of
+from ..attention.layout import CAPTURE
+from ..record import Record, counters_of, record_of, uncounted
 from .calls import Form, emptied, layouts_in
 from .cuda import Recorder, borrowed, drawing_from, free_bytes, random_state, side_stream, used_bytes
 from .purity import OnDeviceOnly
@@ -166,7 +167,7 @@ def _rehearse(slot: Slot, buffers: Buffers) -> None:
     output = slot.call(inputs, variables)
     used, slot.draws = used_bytes(device) - used, not generator.equal(random_state(device))
     del output
-    counters = _counters(_records(slot.layer))
+    counters = counters_of(_records(slot.layer))
     before = [dict(each) for each in counters]
     _forward(slot)[1]()
     for counter, old in zip(counters, before, strict=True):
@@ -228,10 +229,6 @@ def _records(layer: nn.Module) -> list[Record]:
     return [record for module in layer.modules() if (record := record_of(module))]
 
 
-def _counters(records: Sequence[Record]) -> list[dict[str, int]]:
-    return [each for record in records for each in (record.calls, *record.fallbacks.values())]
-
-
 @contextmanager
 def _swapped(layer: nn.Module, others: Mapping[int, Tensor]) -> Iterator[None]:
     tables: list[Any] = [own_parameters(module) for module in layer.modules()]
@@ -248,14 +245,9 @@ def _swapped(layer: nn.Module, others: Mapping[int, Tensor]) -> Iterator[None]:
 @contextmanager
 def _undisturbed(device: torch.device, records: list[Record]) -> Iterator[None]:
     """A collection might destroy another graph, which a capture forbids."""
-    counters = _counters(records)
-    counts, kinds = [*map(dict, counters)], [{*each.fallbacks} for each in records]
+    CAPTURE.is_on = True
     try:
-        with gc_disabled(), drawing_from(random_state(device), device):
+        with gc_disabled(), drawing_from(random_state(device), device), uncounted(records):
             yield
     finally:
-        for counter, before in zip(counters, counts, strict=True):
-            counter.clear()
-            counter.update(before)
-        for record, known in zip(records, kinds, strict=True):
-            record.fallbacks = {kind: each for kind, each in record.fallbacks.items() if kind in known}
+        CAPTURE.is_on = False

@@ -97,7 +97,8 @@ def free_bytes(device: torch.device) -> int:
 
 def has_room_to_grow(device: torch.device, factor: float) -> bool:
     """Whether the free memory would hold the steps' temporaries at that multiple, twice over."""
-    return 2 * factor * (torch.cuda.memory_reserved(device) - used_bytes(device)) < free_bytes(device)
+    peak = max(torch.cuda.memory_reserved(device), torch.cuda.max_memory_allocated(device))
+    return 2 * factor * (peak - used_bytes(device)) < free_bytes(device)
 
 
 def used_bytes(device: torch.device) -> int:

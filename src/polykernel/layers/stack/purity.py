@@ -14,20 +14,22 @@ from ...ops._plans import tensors_in
 from ...recognize.formulas import Refusal
 from ...runtime.collector import gc_disabled
 
+_OURS = __name__.partition(".")[0]
 # Whose names a program may rebind between calls, and who else may run.
-_WATCHED = ("transformers", "peft", "bitsandbytes")
-_KNOWN = {*_WATCHED, *sys.stdlib_module_names, "torch", "triton", "kernels", __name__.partition(".")[0], ""}
+_WATCHED = ("transformers", "peft", "bitsandbytes", "accelerate", "trl")
+_KNOWN = {*_WATCHED, *sys.stdlib_module_names, "torch", "triton", "kernels", _OURS, ""}
 _KNOWN |= {"__triton_launcher"}  # It makes the first launch of each new size.
 _KNOWN -= {"random", "_random", "time"}
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READS = ("tolist", "item", "numpy", "cpu")
-_OPERATORS = ("aten", "prims", __name__.partition(".")[0], "bitsandbytes")
+_OPERATORS = ("aten", "prims", _OURS, "bitsandbytes")
 
 
 class Trace:
     """The Python that ran in a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, trusts_our_reads: bool = False) -> None:
+        self._reader = f"{_OURS}." if trusts_our_reads else None
         self.functions: dict[CodeType, dict[str, Any]] = {}
         """Of the libraries that define layers, each with its globals."""
         self.refusal: str | None = None
@@ -52,9 +54,21 @@ class Trace:
         if package not in _KNOWN and not package.startswith(("namedtuple_", "pybind11")):
             self.refusal = f"it runs code of {package}, which may keep state"
         elif event == "c_call" and callee.__name__ in _READS and isinstance(callee.__self__, Tensor):
-            self.refusal = f"{callee.__name__} waits for the device"
+            if not (self._reader and frame.f_globals["__name__"].startswith(self._reader)):
+                self.refusal = f"{callee.__name__} waits for the device"
         elif package in _WATCHED and event == "call":
             self.functions[frame.f_code] = frame.f_globals
+
+
+def require_capturable(func: Any, tensors: list[Tensor]) -> None:
+    name = func.overloadpacket.__name__
+    is_solver = name.startswith("linalg") and name != "linalg_vector_norm"
+    # Indexing has the tag for the sake of masks.
+    masks = "index" in name and any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:])
+    if masks or (name != "index" and not _WAITS.isdisjoint(func.tags)) or is_solver:
+        raise Refusal(f"{name} waits for the device")
+    if not func.namespace.startswith(_OPERATORS) or "grouped_mm" in name:
+        raise Refusal(f"it is not known whether {name} can be captured")
 
 
 class OnDeviceOnly(TorchDispatchMode):  # type: ignore[misc]
@@ -69,12 +83,7 @@ class OnDeviceOnly(TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         tensors = [*tensors_in((*args, *kwargs.values()))]
-        # Indexing has the tag for the sake of masks.
-        masks = "index" in name and any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:])
-        if masks or (name != "index" and not _WAITS.isdisjoint(func.tags)) or name.startswith("linalg"):
-            raise Refusal(f"{name} waits for the device")
-        if not func.namespace.startswith(_OPERATORS) or "grouped_mm" in name:
-            raise Refusal(f"it is not known whether {name} can be captured")
+        require_capturable(func, tensors)
         is_moved = kwargs.get("device") not in (None, self._device, torch.device(self._device.type))
         if (
             name == "lift_fresh"

@@ -46,7 +46,8 @@ class Replays:
     """What one list of layers keeps from call to call."""
 
     def __init__(self) -> None:
-        self.exact, self.buckets = Bucket(), Buckets()  # For batches of one shape, and for all others.
+        self.buckets = Buckets()
+        self.exact = self.buckets.exact
         self.witness: object = None
         self.latest: Form | None = None
         self.was_waiting = False
@@ -54,10 +55,10 @@ class Replays:
 
     @property
     def graphs(self) -> list[Graphs]:
-        return [each.graphs for each in (self.exact, *self.buckets.values()) if each.graphs]
+        return [each.graphs for each in self.buckets if each.graphs]
 
     def drop_graphs(self) -> None:
-        for each in (self.exact, *self.buckets.values()):
+        for each in self.buckets:
             each.graphs = None
 
 
@@ -77,7 +78,7 @@ class _Call:
         self.trace, self.refusal = Trace(), ""
         self.mark: Any = None
         self.buffers: Any = None
-        self.is_served = False
+        self.is_served, self.size = False, 0
         self.home: Bucket | None = None  # Where the graphs for this call's size are, if it may have any.
         self.wanted: Bucket | None = None  # That of its tokens, if they could be rounded up.
 
@@ -91,14 +92,14 @@ class _Call:
         if Documents in map(type, form.values):
             if batch is None or (packing := batch.packing) is None:
                 return
-            kept.exact.repeats, self.wanted = 0, kept.buckets.of(packing.count - packing.filler)
-            self.home = kept.buckets.of(packing.count) if packing.is_rounded else None
+            kept.exact.repeats, self.wanted = 0, kept.buckets.of(packing.rows, packing.count - packing.filler)
+            self.home = kept.buckets.of(packing.rows, packing.count) if packing.is_rounded else None
             is_due = self.home is self.wanted and self.wanted.repeats >= self.wanted.needed - 1
         else:
             self.home, kept.exact.repeats = kept.exact, 1 if is_new else kept.exact.repeats + 1
             is_due = kept.exact.repeats >= kept.exact.needed and kept.was_waiting
             if is_new and not is_first and batch is not None and batch.real.shape == x.shape[:2]:
-                self.wanted = kept.buckets.of(batch.real.numel())
+                self.wanted = kept.buckets.of(len(batch.real), batch.real.numel())
         if (
             self.home
             and (graphs := self.home.graphs)
@@ -111,6 +112,7 @@ class _Call:
             self.slots, self.buffers = [], Buffers(x.device)
         if self.wanted and batch is not None:
             batch.buckets = kept.buckets
+        kept.buckets.latest_shape = () if batch is None else (*batch.real.shape,)
 
     def route(self, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Graphs, int] | None:
         """The graphs that serve this layer's call, and its place among them."""
@@ -157,6 +159,7 @@ class _Call:
     def end(self) -> None:
         kept, record, home = self.kept, self.record, self.home
         kept.was_waiting = self.is_served and (self.mark is None or self.mark.query())
+        kept.largest = max(kept.largest, self.size)
         if home and (self.slots or self.refusal):
             self._capture(home, self.slots or [])
             home.back_off()
@@ -170,7 +173,7 @@ class _Call:
         self._note_wait()
         if home and self.replayed and self.replayed == self.seen:
             record.calls[KIND] += 1
-            home.repeats = home.misses = 0
+            home.repeats, home.misses = 0, max(home.misses - 1, 0)
         elif kept.graphs:
             self._count(_CHANGED)
             # A layer has changed for good, or a bucket's filler is wasted.
@@ -191,7 +194,9 @@ class _Call:
             return
         kept, home.graphs = self.kept, None
         pool = next((each.pool for each in kept.graphs), None) or Pool()
-        others = (each.graphs for each in kept.buckets.values() if each.graphs and home is not kept.exact)
+        others = (
+            each.graphs for each in kept.buckets.by_size.values() if each.graphs and home is not kept.exact
+        )
         like = next(
             (each.slots for each in others if each.is_current() and can_follow(slots, each.slots)), ()
         )
@@ -265,7 +270,8 @@ def _make_room(resources: dict[Any, Any], args: Any) -> None:
         cuda.has_graphs(x.device) and cuda.has_room_to_grow(x.device, x.numel() / kept.largest)
     ):
         kept.drop_graphs()
-    kept.largest = x.numel() if is_grad_enabled() else kept.largest
+    elif (call := _CURRENT.call) is not None:
+        call.size = x.numel()
 
 
 def _form_of(args: Any, kwargs: Any) -> tuple[Form, list[Tensor]]:

@@ -1,11 +1,12 @@
 """All that a layer's Python can read. While none of it changes, the layer queues the same work."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from itertools import chain, compress
 from operator import attrgetter, is_not
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -33,10 +34,28 @@ def process_settings(device: torch.device) -> tuple[object, ...]:
     )
 
 
+def _only_asks_for_gradients(hook: object) -> bool:
+    """transformers adds one more to the embedding whenever checkpointing is turned on, as in each GRPO step."""
+    is_named = type(hook) is FunctionType and hook.__name__ == "make_inputs_require_grads"
+    return is_named and hook.__module__ == "transformers.modeling_utils"
+
+
+class _Without:
+    """A live view of some of a table's values."""
+
+    def __init__(self, table: dict[str, Any], names: Collection[str]) -> None:
+        self._table, self._names = table, names
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([value for name, value in [*self._table.items()] if name not in self._names])
+
+
 class State:
     """The attributes of a layer and of all that they lead to. It holds no tensor."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, unread: Collection[str] = ()) -> None:
+        """`unread` are attributes of the layer itself that its forward never looks at."""
+        self._unread = unread
         self._views: list[Iterable[Any]] = []
         self._empty: list[object] = []  # Most containers are, and that is the quickest to check.
         self._plain: list[Iterable[Any]] = []  # Those with no tensor, whose values may be held.
@@ -44,15 +63,19 @@ class State:
         self._seen: set[int] = set()
         self._kept: list[object] = []  # So that no other object gets one of the ids.
         with without_subclass_hooks():
-            self._description = [self._describe_attributes(module) for module in layer.modules()]
+            root, *others = layer.modules()
+            self._description = [
+                self._describe_attributes(root, unread),
+                *map(self._describe_attributes, others),
+            ]
             self._values = [*chain.from_iterable(self._plain)]
             values = [*chain.from_iterable(self._views)]
             self._is_tensor = [isinstance(value, Tensor) for value in values]
             self._ids, self._tensors = [*map(id, values)], self._facts(values)
             self._addresses = [table[name].data_ptr() for table, name in self._homes]
 
-    def _watch(self, table: dict[str, Any]) -> None:
-        self._follow(table, table.values())
+    def _watch(self, table: dict[str, Any], unread: Collection[str] = ()) -> None:
+        self._follow(table, _Without(table, unread) if unread else table.values())
         self._homes += [(table, name) for name, value in table.items() if isinstance(value, Tensor)]
 
     def _follow(self, container: object, values: Iterable[Any]) -> None:
@@ -62,13 +85,19 @@ class State:
             (self._views if any(isinstance(x, Tensor) for x in values) else self._plain).append(values)
 
     def holds(self, layer: nn.Module) -> bool:
+        return self.is_untouched() or self.adopt(State(layer, self._unread))
+
+    def is_untouched(self) -> bool:
         plain, values = [*chain.from_iterable(self._plain)], [*chain.from_iterable(self._views)]
         is_same = len(plain) == len(self._values) and not any(map(is_not, plain, self._values))
         if is_same and not any(self._empty) and [*map(id, values)] == self._ids:
             with without_subclass_hooks():
                 return self._facts(values) == self._tensors
-        # A setting may have been put back, as an equal object.
-        if (now := State(layer))._description != self._description:
+        return False
+
+    def adopt(self, now: "State") -> bool:
+        """If it is the same. A setting may have been put back, as an equal object."""
+        if now._description != self._description:
             return False
         vars(self).update(vars(now))
         return True
@@ -83,13 +112,15 @@ class State:
         tensors = [*compress(values, self._is_tensor)]
         return [*map(Tensor.data_ptr, tensors)], [*map(_REQUIRES_GRAD, tensors)]
 
-    def _describe_attributes(self, owner: object) -> object:
+    def _describe_attributes(self, owner: object, unread: Collection[str] = ()) -> object:
         if id(owner) in self._seen:
             return id(owner)
         self._seen.add(id(owner))
-        self._watch(attributes := vars(owner))
+        self._watch(attributes := vars(owner), unread)
         self._kept += (attributes[name] for name in (*UNREAD_IN_A_CALL, ATTRIBUTE) if name in attributes)
-        read = (pair for pair in attributes.items() if pair[0] not in UNREAD_IN_A_CALL)
+        read = (
+            pair for pair in attributes.items() if pair[0] not in UNREAD_IN_A_CALL and pair[0] not in unread
+        )
         return type(owner), {name: id(x) if name == ATTRIBUTE else self._describe(x) for name, x in read}
 
     def _describe(self, value: Any) -> object:
@@ -101,7 +132,11 @@ class State:
             return type(value), value
         if isinstance(value, dict):
             self._watch(value)
-            return [(name, self._describe(each)) for name, each in value.items()]
+            return [
+                (name, self._describe(each))
+                for name, each in value.items()
+                if not _only_asks_for_gradients(each)
+            ]
         if isinstance(value, _COLLECTIONS):
             self._follow(value, value)
             return [*map(self._describe, value)]
@@ -114,8 +149,8 @@ class Names:
     """What the functions that ran find under their global names, and what the layers' classes have."""
 
     def __init__(self, functions: Mapping[CodeType, dict[str, Any]], modules: Iterable[nn.Module]) -> None:
-        self._modules = [*modules]
-        self._types = [*map(type, self._modules)]
+        self._modules = [*map(ref, modules)]
+        self._types = [type(each()) for each in self._modules]
         self._places: dict[tuple[int, str], Mapping[str, Any]] = {}
         tables: list[Mapping[str, Any]] = [
             vars(cls) for cls in {b for c in {*self._types, Tensor} for b in c.__mro__}
@@ -137,7 +172,7 @@ class Names:
         now = self._read()
         is_same = len(now) == len(self._values) and not any(map(is_not, now, self._values))
         is_same = is_same and not any(map(is_not, map(_CODE, self._functions), self._codes))
-        return is_same and [*map(type, self._modules)] == self._types
+        return is_same and [type(each()) for each in self._modules] == self._types
 
     def _read(self) -> list[Any]:
         named = [table.get(name, _MISSING) for (_, name), table in self._places.items()]

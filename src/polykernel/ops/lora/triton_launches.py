@@ -114,8 +114,7 @@ def outer(
 
 def _together(plan: Plan, inputs: Sequence[Buffer]) -> Iterator[tuple[slice, int]]:
     """The inputs of each launch, and the widths of those before them in all."""
-    tiles = describe(plan.device).adapter_tiles
-    count = len(inputs) if tiles and tiles.selects_pointers else 1
+    count = len(inputs) if describe(plan.device).selects_pointers else 1
     for first in range(0, len(inputs), count):
         yield slice(first, first + count), sum(each.shape[1] for each in inputs[:first])
 

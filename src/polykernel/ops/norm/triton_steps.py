@@ -128,3 +128,20 @@ def through_weight(
     if weight is not None:
         grad *= load_scale(weight, offset, col, grad, WIDTH, OFFSET, ROUNDS_FIRST)
     return grad
+
+
+@triton.jit
+def scaled(
+    normed: tl.tensor,
+    weight: tl.tensor,
+    offset: tl.tensor,
+    like: tl.tensor,
+    OFFSET: tl.constexpr,
+    ROUNDS_FIRST: tl.constexpr,
+) -> tl.tensor:
+    """An RMS norm's last step, for a kernel that goes on with it. All its tensors have `like`'s dtype."""
+    if OFFSET:
+        weight += offset
+    if ROUNDS_FIRST:
+        normed, weight = round_to(normed, like), round_to(weight, like)
+    return round_to(normed * weight, like)

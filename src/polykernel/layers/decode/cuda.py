@@ -1,0 +1,120 @@
+"""A CUDA graph through the driver. torch's own locks the random generator, which another thread may be sampling from."""
+
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import pools
+from ...recognize.formulas import Refusal
+from ..stack import cuda
+from .program import Program
+
+_RELAXED = 2  # The mode of capture in which the allocator may call cudaMalloc.
+_CAPTURING = threading.Lock()
+
+
+def has_graphs(device: torch.device) -> bool:
+    return pools.AVAILABLE and cuda.has_graphs(device) and not torch.cuda.is_current_stream_capturing()
+
+
+def to_host(x: Tensor) -> tuple[Tensor, Callable[[], object]]:
+    """A copy, and what waits for it but not for any later work."""
+    if x.is_cpu:
+        return x, lambda: None
+    return x.to("cpu", non_blocking=True), torch.cuda.current_stream(x.device).record_event().synchronize
+
+
+class Graph:
+    """Each capture replaces the one before, and reuses its memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool, self._executable = device, _Pool(device), ctypes.c_void_p()
+        weakref.finalize(self, _destroy, self._executable).atexit = False
+
+    def capture(self, program: Program, inputs: Mapping[object, Tensor]) -> Tensor:
+        """The tensor in which each replay leaves the output. Raises Refusal."""
+        _destroy(self._executable)
+        (stream, workspaces), graph = _side_of(self._device), ctypes.c_void_p()
+        handle = ctypes.c_void_p(stream.cuda_stream)
+        with _CAPTURING, torch.cuda.stream(stream):
+            # cuBLAS makes a handle and workspaces at a thread's first call, and a graph holds their addresses.
+            with workspaces.allocating():
+                x = torch.empty(16, 16, dtype=torch.float32, device=self._device)
+                torch.addmm(x[0], x, x).mm(x)
+            with self._pool.allocating():
+                _call("cuStreamBeginCapture_v2", handle, _RELAXED)
+                try:
+                    output = program.run(inputs)
+                except torch.OutOfMemoryError:
+                    raise
+                except RuntimeError as error:
+                    raise Refusal(f"its capture failed with {str(error).splitlines()[0]}") from None
+                finally:
+                    status = _driver().cuStreamEndCapture(handle, ctypes.byref(graph))
+        try:
+            _check("cuStreamEndCapture", status)
+            _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_ulonglong(0))
+        finally:
+            _driver().cuGraphDestroy(graph)
+        return output
+
+    def replay(self) -> None:
+        _call(
+            "cuGraphLaunch",
+            self._executable,
+            ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream),
+        )
+
+
+class _Pool:
+    """Memory that no other work gets, even after its tensors have gone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._key, self._is_held = (device.index, torch.cuda.graph_pool_handle()), False
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        pools.begin(*self._key)
+        try:
+            yield
+        finally:
+            pools.end(*self._key)
+            if self._is_held:
+                pools.release(*self._key)
+            else:
+                weakref.finalize(self, pools.release, *self._key).atexit = False
+            self._is_held = True
+
+
+@cache
+def _side_of(device: torch.device) -> tuple[Any, _Pool]:
+    """The default stream cannot be captured."""
+    return torch.cuda.Stream(device), _Pool(device)
+
+
+@cache
+def _driver() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(name: str, *args: Any) -> None:
+    _check(name, getattr(_driver(), name)(*args))
+
+
+def _check(name: str, status: int) -> None:
+    if status:
+        raise Refusal(f"{name} failed with status {status}")
+
+
+def _destroy(executable: ctypes.c_void_p) -> None:
+    if executable.value:
+        _driver().cuGraphExecDestroy(executable)
+    executable.value = None

@@ -1,0 +1,54 @@
+"""What must be the same in two steps for one program to serve both."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops._context import autocast_dtype
+from ...recognize.formulas import Refusal
+from ..attention.recognition import is_dynamic_cache
+from .cache import Layer, layers_of
+
+MASK = "attention_mask"
+_CONSTANTS = {bool, int, float, str, type(None)}
+
+
+class Form(NamedTuple):
+    arguments: tuple[tuple[str, object], ...]
+    layers: tuple[Layer | None, ...]
+    device: torch.device
+    autocast: torch.dtype | None
+
+
+def form_of(inputs: Mapping[str, Any]) -> tuple[Form, Any]:
+    """With the call's cache. Raises Refusal."""
+    caches, tokens = [*filter(is_dynamic_cache, inputs.values())], inputs.get("input_ids")
+    if len(caches) != 1:
+        raise Refusal("its cache was not a DynamicCache")
+    if type(tokens) is not Tensor or tokens.shape[1:] != (1,):
+        raise Refusal("its step had more than one token in each row")
+    if any(value for name, value in inputs.items() if name.startswith("output_")):
+        raise Refusal("the call asked for attentions or hidden states")
+    arguments = arguments_of(inputs, caches[0], tokens.device, caches[0].get_seq_length())
+    return Form(
+        arguments, layers_of(caches[0], tokens.device), tokens.device, autocast_dtype(tokens)
+    ), caches[0]
+
+
+def arguments_of(
+    inputs: Mapping[str, Any], cache: object, device: torch.device, length: int
+) -> tuple[tuple[str, object], ...]:
+    """Raises Refusal."""
+    found: list[tuple[str, object]] = []
+    for name, value in inputs.items():
+        if type(value) is Tensor and value.device == device:
+            if name == MASK and (value.shape[1:] != (length + 1,) or value.is_floating_point()):
+                raise Refusal("its mask was not one integer for each token")
+            found.append((name, (value.shape[:1] if name == MASK else value.shape, value.dtype)))
+        elif value is cache or type(value) in _CONSTANTS:
+            found.append((name, type(cache) if value is cache else value))
+        else:
+            raise Refusal(f"its step had a {type(value).__name__} as {name}")
+    return (*found,)

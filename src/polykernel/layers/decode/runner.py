@@ -1,0 +1,206 @@
+"""A form of call's traced step, and the tensors and the graph through which one thread runs it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...recognize.formulas import Refusal
+from ..attention.recognition import is_dynamic_cache
+from ..stack.snapshot import Names
+from . import cuda
+from .cache import LEAST_ROOM, States, StaticCache, capacity_for
+from .forms import MASK, Form, arguments_of
+from .fusion import fused
+from .program import Program
+from .stand_ins import POSITION, SLOTS, call_on
+from .tracing import trace
+
+_KEPT_BYTES = 64 * 2**20  # A cache up to this size stays for the next call, which then needs no capture.
+_TRIAL_SLOTS = 16
+_POISON = 30.0  # In the slots that the step must not see.
+# Of the logits' spread. Deep models in half precision differ by a few percent with the order of their sums.
+_TOLERANCES = {True: 1e-2, False: 0.15}
+
+
+class Step:
+    """The programs of one form of call. Those that work on a whole cache tensor serve one capacity."""
+
+    def __init__(self, form: Form, outputs: Any, names: Names) -> None:
+        self.form, self.output_type, self._names = form, type(outputs), names
+        self.cache_key = next((name for name, value in outputs.items() if is_dynamic_cache(value)), "")
+        self.programs: dict[int | None, Program] = {}
+        self.outline: object = None
+
+    def is_current(self) -> bool:
+        return all(each.has_its_memory() for each in [*self.programs.values()]) and self._names.hold()
+
+
+class Runner:
+    def __init__(self, step: Step) -> None:
+        self._step, self.cache = step, StaticCache(step.form.layers, step.form.device)
+        self._buffers: dict[str, Tensor] = {}
+        self._graph, self._captured = cuda.Graph(step.form.device), object()
+        self._is_bound, self._end = False, 0
+        self._logits: Tensor | None = None
+
+    @property
+    def _fill(self) -> float | None:
+        """The model's own attention reads the empty slots too, and zero times NaN is NaN."""
+        return None if None in self._step.programs else 0.0
+
+    def open(self, inputs: Mapping[str, Any], source: Any, steps: int) -> None:
+        with _plain():
+            self._end, self._is_bound = (length := source.get_seq_length()) + steps, False
+            self.cache.load(source, length, capacity_for(length, steps), self._fill)
+
+    def confirm(
+        self, model: Any, inputs: Mapping[str, Any], outputs: Any, earlier: States, steps: int
+    ) -> bool:
+        """It repeats the step that gave `outputs`, and then takes the cache over. Raises Refusal."""
+        step, expected = self._step, outputs.get("logits")
+        if {*outputs} != {"logits", step.cache_key} or not any(
+            each is outputs[step.cache_key] for each in inputs.values()
+        ):
+            raise Refusal("its step gives more than logits and its cache")
+        source, length = outputs[step.cache_key], outputs[step.cache_key].get_seq_length() - 1
+        self._end = length + 1 + steps
+        with _plain():
+            self.cache.load(
+                source, length, capacity_for(length, max(steps + 1, LEAST_ROOM // 8)), _POISON, earlier
+            )
+            step.outline = self._trial(model, inputs).outline()
+            program = self._bind(model, inputs)
+            self._feed(inputs)
+            with torch.autocast(step.form.device.type, enabled=False):
+                _require_close(program.run(self._inputs), expected, step.form)
+        self.cache.take_over()
+        return True
+
+    def launch(self, model: Any, inputs: Mapping[str, Any]) -> Any:
+        """Raises Refusal."""
+        step, cache = self._step, self.cache
+        if arguments_of(inputs, cache.source, step.form.device, cache.length) != step.form.arguments:
+            raise Refusal("its arguments changed from step to step")
+        if cache.length == cache.capacity or not self._is_bound:
+            with _plain():
+                if cache.length == cache.capacity:
+                    cache.grow(capacity_for(cache.length, self._end - cache.length), self._fill)
+                self._capture(self._bind(model, inputs))
+        self._feed(inputs)
+        self._graph.replay()
+        return step.output_type(logits=self._logits, **{step.cache_key: cache.source})
+
+    def close(self, *, gives_back: bool) -> None:
+        try:
+            if gives_back:
+                self.cache.give_back()
+        finally:
+            self.cache.leave_source()
+            if self.cache.nbytes > _KEPT_BYTES:
+                self.release()
+
+    def release(self) -> None:
+        self.cache.tensors.clear()
+        self._graph, self._captured, self._logits, self._buffers = (
+            cuda.Graph(self._step.form.device),
+            object(),
+            None,
+            {},
+        )
+
+    @property
+    def _inputs(self) -> dict[object, Tensor]:
+        return _named(self._buffers, self.cache)
+
+    def _bind(self, model: Any, inputs: Mapping[str, Any]) -> Program:
+        """The program for the cache as it is now."""
+        step, capacity = self._step, self.cache.capacity
+        if SLOTS not in self._buffers or len(self._buffers[SLOTS]) != capacity:
+            self._buffers = _buffers_for(inputs, step.form.device, capacity)
+        elif MASK in self._buffers:
+            self._buffers[MASK].zero_()
+        if (program := step.programs.get(None) or step.programs.get(capacity)) is None:
+            self._feed(inputs)
+            program = _traced(model, inputs, self._buffers, self.cache)
+            if program.outline() != step.outline:
+                raise Refusal("its step computes with the size of its cache")
+            program = fused(program)
+            step.programs[capacity if program.is_bound_to_shapes() else None] = program
+        return program
+
+    def _trial(self, model: Any, inputs: Mapping[str, Any]) -> Program:
+        """On a tiny cache, to show what in a program follows from the capacity."""
+        form = self._step.form
+        cache, buffers = (
+            StaticCache(form.layers, form.device),
+            _buffers_for(inputs, form.device, _TRIAL_SLOTS),
+        )
+        cache.source, cache.capacity = self.cache.source, _TRIAL_SLOTS
+        cache.tensors = {index: cache.allocate(index, _TRIAL_SLOTS, 0.0) for index in self.cache.tensors}
+        return _traced(model, inputs, buffers, cache)
+
+    def _capture(self, program: Program) -> None:
+        inputs = self._inputs
+        if (key := (program, [(x.data_ptr(), x.shape) for x in inputs.values()])) != self._captured:
+            self._captured = self._logits = None
+            with torch.autocast(self._step.form.device.type, enabled=False):
+                self._logits = self._graph.capture(program, inputs)
+            self._captured = key
+        self._is_bound = True
+
+    def _feed(self, inputs: Mapping[str, Any]) -> None:
+        length = self.cache.length
+        for name, buffer in self._buffers.items():
+            if name in inputs:
+                (buffer[:, : length + 1] if name == MASK else buffer).copy_(inputs[name])
+        self._buffers[POSITION].fill_(length)
+
+
+@contextmanager
+def _plain() -> Iterator[None]:
+    """Tensors made under `inference_mode` could not be written in a later call."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _buffers_for(inputs: Mapping[str, Any], device: torch.device, capacity: int) -> dict[str, Tensor]:
+    buffers = {
+        name: x.new_zeros(len(x), capacity)
+        if name == MASK
+        else x.clone(memory_format=torch.contiguous_format)
+        for name, x in inputs.items()
+        if isinstance(x, Tensor)
+    }
+    position = torch.zeros(1, dtype=torch.int64, device=device)
+    return buffers | {POSITION: position, SLOTS: torch.arange(capacity, device=device)}
+
+
+def _named(buffers: Mapping[str, Tensor], cache: StaticCache) -> dict[object, Tensor]:
+    states = {(index, i): x for index, pair in cache.tensors.items() for i, x in enumerate(pair)}
+    return {**buffers, **states}  # type: ignore[dict-item]
+
+
+def _traced(
+    model: Any, inputs: Mapping[str, Any], buffers: Mapping[str, Tensor], cache: StaticCache
+) -> Program:
+    named = _named(buffers, cache)
+    return trace(
+        lambda: call_on(model, inputs, buffers, cache),
+        named,
+        resizable={MASK, SLOTS, *(named.keys() - buffers.keys())},
+        writable=named.keys() - buffers.keys(),
+    )
+
+
+def _require_close(ours: Tensor, theirs: Tensor, form: Form) -> None:
+    is_fp32 = form.autocast is None and all(
+        x[3].itemsize >= 4 for each in form.layers if each for x in each.tensors
+    )
+    if (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
+        ours, theirs = (x.float().where(theirs.isfinite() | (x != theirs), 0) for x in (ours, theirs))
+        if (ours - theirs).norm() <= _TOLERANCES[is_fp32] * (theirs - theirs.mean()).norm():
+            return
+    raise Refusal("its step gave other logits on a static cache")

@@ -1,0 +1,115 @@
+"""One new token's attention over a KV cache, with its rotary and its write, for `generate`."""
+
+import torch
+from torch import Tensor
+
+from ...runtime import backends
+from ...runtime.plan import Buffer, Plan
+from .._checks import INTEGERS, check_shape, check_tensor
+from .._op import operator
+from .._plans import planned
+from . import reference
+from .reference import NO_ROTARY, WIDEST_HEAD, Rotary
+
+__all__ = ["NO_ROTARY", "WIDEST_HEAD", "Rotary", "decode_attention"]
+
+
+@operator(reference=reference.decode_attention, mutates=["keys", "values"], runs_anywhere=True)
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    position: Tensor,
+    real: Tensor | None,
+    window: int,
+    scale: float,
+    dtype: torch.dtype,
+    rotary: Rotary,
+    overlaps: bool,
+) -> Tensor:
+    """`q`, `k` and `v` are `[rows, heads, dim]`, and the cache is `[rows, heads, capacity, dim]`.
+
+    The token at `position` is in slot `position % capacity`. It sees itself, and of the tokens before it
+    those that the cache still has, that are in the `window` unless that is 0, and that are not 0 in `real`.
+    The products take their operands in `dtype`. It `overlaps` as `matvec` does.
+    """
+    result = q.new_empty(*q.shape[:2], v.shape[2], dtype=dtype)
+    _launch(result, (q, k, v), keys, values, position, real, window, scale, rotary, overlaps)
+    return result
+
+
+@decode_attention.check
+def _(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    position: Tensor,
+    real: Tensor | None,
+    window: int,
+    scale: float,
+    dtype: torch.dtype,
+    rotary: Rotary,
+    overlaps: bool,
+) -> None:
+    for name, tensor in {"q": q, "k": k, "v": v, "keys": keys, "values": values}.items():
+        check_tensor(name, tensor, like=q, min_dims=3)
+    (rows, heads, dim), (kv_heads, capacity) = (*q.shape[:2], q.shape[-1]), keys.shape[1:3]
+    if not kv_heads or heads % kv_heads or not capacity or window < 0:
+        raise ValueError("keys must have a slot and a divisor of q's heads, and window must not be negative")
+    check_tensor("position", position, like=q, dtypes=[torch.int64])
+    wanted: list[tuple[str, Tensor | None, tuple[int, ...]]] = [
+        ("q", q, (rows, heads, dim)),
+        ("k", k, (rows, kv_heads, dim)),
+        ("v", v, (rows, kv_heads, v.shape[-1])),
+        ("keys", keys, (rows, kv_heads, capacity, dim)),
+        ("values", values, (rows, kv_heads, capacity, v.shape[-1])),
+        ("position", position, (1,)),
+        ("q_weight", rotary.q_weight, (dim,)),
+        ("k_weight", rotary.k_weight, (dim,)),
+    ]
+    if real is not None:
+        check_tensor("real", real, like=q, dtypes=[torch.bool, *INTEGERS])
+        wanted.append(("real", real, (rows, real.shape[-1])))
+    if (cos := rotary.cos) is not None:
+        table = 1 if len(cos) == 1 else rows, min(cos.shape[-1], dim) // 2 * 2
+        wanted += [("cos", cos, table), ("sin", rotary.sin, table)]
+    for name, each, shape in wanted:
+        if each is not None:
+            check_shape(name, each, shape, "to fit q and the cache")
+
+
+def _has_kernel(q: Tensor, k: Tensor, v: Tensor, *others: object) -> bool:
+    """There is none in C++."""
+    rotary: Rotary = others[-2]  # type: ignore[assignment]
+    is_alike = all(each is None or each.dtype == q.dtype == k.dtype for each in rotary[:4])
+    return (
+        is_alike
+        and max(q.shape[2], v.shape[2]) <= WIDEST_HEAD
+        and (not q.is_cpu or backends.forced == "triton")
+    )
+
+
+decode_attention.accepts(_has_kernel)  # type: ignore[arg-type]
+
+
+@planned
+def _launch(
+    plan: Plan,
+    result: Buffer,
+    token: tuple[Buffer, ...],
+    keys: Buffer,
+    values: Buffer,
+    position: Buffer,
+    real: Buffer | None,
+    window: int,
+    scale: float,
+    rotary: Rotary,
+    overlaps: bool,
+) -> None:
+    given: list[Buffer | None] = [*token, keys, values, position, real, *rotary[:4]]  # type: ignore[list-item]
+    inputs = [each and plan.contiguous(each) for each in given]
+    plan.kernels(__package__).run(plan, result, inputs, window, scale, rotary, overlaps)

@@ -1,0 +1,198 @@
+"""A program makes COLS outputs of each row, from that many rows of one matrix or of the gate's and up's."""
+
+import triton
+import triton.language as tl
+
+from ...runtime.triton_launch import kernel
+from ...runtime.triton_math import dot, round_to
+from ...runtime.triton_overlap import prefetch, start_next, wait_for_previous
+from ...runtime.triton_tiles import own_tiles
+from ..activation.triton_kernels import activate
+from ..norm.triton_steps import scaled
+
+LINE = tl.constexpr(128)  # Bytes.
+PREFETCHED_LINES = tl.constexpr(32)  # Of each row.
+
+
+@triton.jit
+def _load_row(x: tl.tensor, places: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(x + places, places < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    squares = tl.zeros((1, DEPTH), tl.float32)
+    for start in tl.static_range(0, WIDTH, DEPTH):
+        value = _load_row(x, start + tl.arange(0, DEPTH)[None, :], WIDTH)
+        squares = tl.fma(value, value, squares)
+    return tl.rsqrt(tl.sum(squares, 1)[:, None] / WIDTH + eps)
+
+
+@triton.jit
+def _load_input(
+    x: tl.tensor,
+    weight: tl.tensor,
+    inverse: tl.tensor,
+    offset: tl.tensor,
+    places: tl.tensor,
+    WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROUNDS_FIRST: tl.constexpr,
+) -> tl.tensor:
+    value = _load_row(x, places, WIDTH)
+    if weight is not None:
+        value = scaled(value * inverse, _load_row(weight, places, WIDTH), offset, x, OFFSET, ROUNDS_FIRST)
+    return value
+
+
+@triton.jit
+def _load_weights(
+    rows: tl.tensor, exists: tl.tensor, places: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Each is read once, and should not push the activations out of the cache."""
+    weights = tl.load(rows + places, exists & (places < WIDTH), 0.0, eviction_policy="evict_first")
+    return weights.to(x.dtype.element_ty)
+
+
+@kernel
+def matvec(
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    residual: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    first_bias: tl.tensor,
+    second_bias: tl.tensor,
+    third_bias: tl.tensor,
+    first_result: tl.tensor,
+    second_result: tl.tensor,
+    third_result: tl.tensor,
+    rows: tl.int32,
+    tiles: tl.int32,
+    eps: tl.float32,
+    offset: tl.float32,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROUNDS_FIRST: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    """FIRST, SECOND and THIRD are the results' widths. Tiles are `[COLS, ROWS]`."""
+    SECONDS_TILE: tl.constexpr = (FIRST + COLS - 1) // COLS
+    THIRDS_TILE: tl.constexpr = SECONDS_TILE + (SECOND + COLS - 1) // COLS
+    LAST: tl.constexpr = (WIDTH - 1) // DEPTH * DEPTH
+    GATED: tl.constexpr = FUNCTION != ""
+    begin, end, step = own_tiles(tiles, LOOPS)
+    for tile in range(begin, end, step):
+        weight, result, index, height = first, first_result, tile, tl.cast(FIRST, tl.int32)
+        if SECOND > 0:
+            is_second = tile >= SECONDS_TILE
+            weight, result = tl.where(is_second, second, weight), tl.where(is_second, second_result, result)
+            index, height = (
+                tl.where(is_second, tile - SECONDS_TILE, index),
+                tl.where(is_second, SECOND, height),
+            )
+        if THIRD > 0:
+            is_third = tile >= THIRDS_TILE
+            weight, result = tl.where(is_third, third, weight), tl.where(is_third, third_result, result)
+            index, height = tl.where(is_third, tile - THIRDS_TILE, index), tl.where(is_third, THIRD, height)
+        cols = index * COLS + tl.arange(0, COLS)[:, None]
+        exists, depths = cols < height, tl.arange(0, DEPTH)[None, :]
+        starts = tl.cast(index, tl.int64) * (COLS * WIDTH) + tl.arange(0, COLS)[:, None] * WIDTH
+        lines = tl.arange(0, ROWS)[None, :]
+        places, is_output = lines * height + cols, exists & (lines < rows)
+
+        if ROWS == 1:  # The first weights are on their way while the kernel before finishes.
+            block = _load_weights(weight + starts, exists, depths, x, WIDTH)
+            if GATED:
+                up_block = _load_weights(second + starts, exists, depths, x, WIDTH)
+        elif PDL:
+            ahead = tl.arange(0, PREFETCHED_LINES)[None, :] * (
+                LINE * 8 // weight.dtype.element_ty.primitive_bitwidth
+            )
+            ahead = tl.where(exists & (ahead < WIDTH), starts + ahead, 0)
+            prefetch(weight + ahead)
+            if GATED:
+                prefetch(second + ahead)
+        wait_for_previous(PDL)
+        start_next(PDL)
+        if residual is not None:
+            shortcut = tl.load(residual + places, is_output, 0.0).to(tl.float32)
+
+        if ROWS == 1:
+            inverse = 1.0
+            if norm_weight is not None:
+                inverse = _inverse_rms(x, eps, WIDTH, DEPTH)
+            sums, up_sums = tl.zeros((COLS, DEPTH), tl.float32), tl.zeros((COLS, DEPTH), tl.float32)
+            for start in range(0, LAST, DEPTH):
+                following = _load_weights(weight + starts, exists, start + DEPTH + depths, x, WIDTH)
+                if GATED:
+                    up_following = _load_weights(second + starts, exists, start + DEPTH + depths, x, WIDTH)
+                value = _load_input(
+                    x, norm_weight, inverse, offset, start + depths, WIDTH, OFFSET, ROUNDS_FIRST
+                )
+                sums, block = tl.fma(block.to(tl.float32), value, sums), following
+                if GATED:
+                    up_sums, up_block = tl.fma(up_block.to(tl.float32), value, up_sums), up_following
+            value = _load_input(x, norm_weight, inverse, offset, LAST + depths, WIDTH, OFFSET, ROUNDS_FIRST)
+            total = tl.sum(tl.fma(block.to(tl.float32), value, sums), 1)[:, None]
+            if GATED:
+                up = tl.sum(tl.fma(up_block.to(tl.float32), value, up_sums), 1)[:, None]
+        else:
+            total, up = tl.zeros((COLS, ROWS), tl.float32), tl.zeros((COLS, ROWS), tl.float32)
+            for start in range(0, WIDTH, DEPTH):
+                along = start + tl.arange(0, DEPTH)[:, None]
+                inputs = tl.load(x + (lines * WIDTH + along), (lines < rows) & (along < WIDTH), 0.0)
+                total = dot(_load_weights(weight + starts, exists, start + depths, x, WIDTH), inputs, total)
+                if GATED:
+                    up = dot(_load_weights(second + starts, exists, start + depths, x, WIDTH), inputs, up)
+
+        if first_bias is not None:
+            bias = first_bias
+            if SECOND > 0:
+                bias = tl.where(is_second, second_bias, bias)
+            if THIRD > 0:
+                bias = tl.where(is_third, third_bias, bias)
+            total += tl.load(bias + cols, exists, 0.0).to(tl.float32)
+            if GATED:
+                up += tl.load(second_bias + cols, exists, 0.0).to(tl.float32)
+        if GATED:
+            total, _ = activate(round_to(total, x), 0.0, FUNCTION, True)
+            total = round_to(total, x) * round_to(up, x)
+        if residual is not None:
+            total = round_to(total, x) + shortcut
+        tl.store(result + places, total.to(x.dtype.element_ty), is_output)
+
+
+@kernel
+def normalize_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    result: tl.tensor,
+    rows: tl.int32,
+    eps: tl.float32,
+    offset: tl.float32,
+    WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROUNDS_FIRST: tl.constexpr,
+    COLS: tl.constexpr,
+    PDL: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    start_next(PDL)
+    wait_for_previous(PDL)
+    begin, end, step = own_tiles(rows, LOOPS)
+    for row in range(begin, end, step):
+        inverse = _inverse_rms(x + row * WIDTH, eps, WIDTH, COLS)
+        for start in range(0, WIDTH, COLS):
+            places = start + tl.arange(0, COLS)[None, :]
+            value = _load_input(x + row * WIDTH, weight, inverse, offset, places, WIDTH, OFFSET, ROUNDS_FIRST)
+            tl.store(result + row * WIDTH + places, value.to(x.dtype.element_ty), places < WIDTH)

@@ -1,0 +1,390 @@
+"""`generate` on a kernelized model, against the untouched one's."""
+
+import copy
+import gc
+import inspect
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from layers.adapters import adapted
+from layers.batches import counts, entry, reasons
+from layers.models import causal_lm
+from torch import nn
+
+import polykernel
+from polykernel.layers import buckets
+from polykernel.layers.decode import cache, cuda, runner
+from polykernel.layers.stack.purity import Trace
+from polykernel.ops.decode_attention import decode_attention
+from polykernel.ops.matvec import matvec
+from support.graphs import decoding_on
+
+transformers = pytest.importorskip("transformers")
+NEW = 18
+
+
+@pytest.fixture(autouse=True)
+def small_caches(monkeypatch):
+    """They then grow in each call."""
+    monkeypatch.setattr(buckets, "LEAST_STEP", 16)
+    monkeypatch.setattr(cache, "LEAST_ROOM", 8)
+
+
+@pytest.fixture
+def place(native_device):
+    with decoding_on(native_device):
+        if not cuda.has_graphs(native_device):
+            pytest.skip("needs CUDA graphs")
+        yield native_device
+
+
+def twins(device, model_type="llama", lora=False, **options):
+    torch.manual_seed(0)
+    eager = causal_lm(model_type, initializer_range=0.2, **options).to(device)
+    eager = (adapted(eager) if lora else eager).eval()
+    return polykernel.kernelize(copy.deepcopy(eager)), eager
+
+
+def prompt(device, rows=2, length=7):
+    ids = torch.randint(3, 64, (rows, length), generator=torch.Generator().manual_seed(length))
+    mask = torch.arange(length) >= 2 * torch.arange(rows)[:, None] % length
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def generated(model, rows=2, length=7, **options):
+    torch.manual_seed(3)
+    usual = {
+        "max_new_tokens": NEW,
+        "eos_token_id": None,
+        "return_dict_in_generate": True,
+        "output_scores": True,
+    }
+    return model.generate(**prompt(model.device, rows, length) | usual | options)
+
+
+def cache_of(output):
+    return next(each for each in output.values() if isinstance(each, transformers.Cache))
+
+
+def assert_same(ours, theirs):
+    assert (
+        ours.sequences.equal(theirs.sequences)
+        and cache_of(ours).get_seq_length() == cache_of(theirs).get_seq_length()
+    )
+    # A pad on the left sees no key, and what it then stores is never read.
+    states = ([(x.keys[:1], x.values[:1]) for x in cache_of(each).layers] for each in (ours, theirs))
+    torch.testing.assert_close(
+        (ours.scores, next(states)), (theirs.scores, next(states)), rtol=1e-3, atol=2e-4
+    )
+
+
+def assert_agree(models, **options):
+    assert_same(*(generated(model, **options) for model in models))
+
+
+def programs(model):
+    versions = model._polykernel.resources["decoding"].versions
+    steps = (known.step for version in versions for known in version.forms.values() if known.step)
+    return [program for step in steps for program in step.programs.values()]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("qwen2", {}), ("qwen3", {}), ("phi3", {}), ("mistral", {"sliding_window": 5})],
+)
+def test_a_layer_is_five_kernels(place, model_type, options):
+    models = twins(place, model_type, **options)
+    for rows, length in ((2, 7), (2, 30), (1, 4)):
+        assert_agree(models, rows=rows, length=length)
+    assert counts(models[0], "decoding") == (3, 0), entry(models[0], "decoding")
+    assert len(programs(models[0])) == 2  # For any length.
+    layer = [matvec, decode_attention, matvec, matvec, matvec]
+    assert [node.function for node in programs(models[0])[0].nodes[-11:]] == [*layer, *layer, matvec]
+
+
+def test_the_kernels_of_every_backend(device, monkeypatch):
+    monkeypatch.setattr(Trace, "_note", lambda *_: None)  # Triton's interpreter runs NumPy.
+    with decoding_on(device):
+        models = twins(device, "qwen3", layers=1)
+        assert_agree(models, rows=1, max_new_tokens=17)
+    assert counts(models[0], "decoding") == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("gpt_oss", {"sliding_window": 5, "num_local_experts": 4}), ("gptj", {"rotary_dim": 4}), ("gpt2", {})],
+)
+def test_a_models_own_attention_and_layers(place, model_type, options):
+    assert_agree(models := twins(place, model_type, **options))
+    assert_agree(models, length=20)
+    assert counts(models[0], "decoding") == (2, 0), entry(models[0], "decoding")
+
+
+def test_a_window_by_the_keys_shape_is_refused(place):
+    """It is right for as long as the cache is within the window."""
+    models = twins(place, "gpt_neo", attention_types=[[["global", "local"], 1]], window_size=64)
+    assert_agree(models, max_new_tokens=70)
+    assert "size of its cache" in reasons(models[0], "decoding")
+
+
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.3}
+
+
+def test_a_seed_draws_the_untouched_models_tokens(place):
+    after = []
+    for model in (models := twins(place)):
+        for _ in range(2):
+            after.append(
+                (
+                    generated(model, do_sample=True, eos_token_id=[5, 9], min_new_tokens=4, **SAMPLING),
+                    torch.rand(2, device=place),
+                )
+            )
+    for output, numbers in after[:2]:
+        assert_same(output, after[2][0])
+        assert numbers.equal(after[2][1])
+    assert counts(models[0], "decoding") == (2, 0)
+
+
+def test_samples_follow_their_distribution(place):
+    model, eager = twins(place)
+    generated(model, rows=1, num_return_sequences=2000, do_sample=True)
+    tokens = generated(
+        model, rows=1, num_return_sequences=2000, do_sample=True, top_k=0, max_new_tokens=2
+    ).sequences
+    assert counts(model, "decoding") == (2, 0)
+    with torch.no_grad():
+        expected = eager(tokens[:, :-1]).logits[:, -1].softmax(-1).sum(0)
+    chi_squared = ((tokens[:, -1].bincount(minlength=64) - expected) ** 2 / expected).sum()
+    assert chi_squared < 110  # For 63 degrees of freedom, once in 4,000.
+
+
+def test_the_users_callbacks_see_what_they_would_have(place):
+    def run(model):
+        seen = []
+
+        class Streamer:
+            put, end = (lambda _, tokens: seen.append(tokens)), lambda _: seen.append(torch.zeros(0))
+
+        def process(ids, scores):
+            seen.append((ids.clone(), scores.clone()))
+            return scores.roll(len(seen), 1)
+
+        def stop(ids, scores):
+            seen.append((ids.clone(), scores[-1]))
+            return torch.tensor([ids.shape[1] > 12, ids.shape[1] > 20], device=ids.device)
+
+        return generated(
+            model, logits_processor=[process], stopping_criteria=[stop], streamer=Streamer()
+        ), seen
+
+    (ours, saw), (theirs, expected) = map(run, models := twins(place))
+    assert_same(ours, theirs)
+    torch.testing.assert_close(saw, expected, rtol=1e-3, atol=2e-4)
+    assert counts(models[0], "decoding") == (1, 0)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_passed_in_cache_goes_on_even_after_an_error(place, window):
+    def fail(ids, scores):
+        if ids.shape[1] == 15:
+            raise KeyboardInterrupt
+        return scores
+
+    found = []
+    for model in (models := twins(place, "mistral", sliding_window=window)):
+        first = generated(model)
+        name, held = (
+            next(name for name, x in first.items() if x is cache_of(first)),
+            transformers.DynamicCache(config=model.config),
+        )
+        with pytest.raises(KeyboardInterrupt):
+            generated(model, logits_processor=[fail], return_dict_in_generate=False, **{name: held})
+        mask = nn.functional.pad(prompt(place)["attention_mask"], (0, 10), value=1)
+        found.append(generated(model, input_ids=first.sequences[:, :17], attention_mask=mask, **{name: held}))
+        assert cache_of(found[-1]) is held and pickle.loads(pickle.dumps(held)).get_seq_length() == 16 + NEW
+    assert_same(*found)
+    assert counts(models[0], "decoding") == (3, 0)
+
+
+def test_no_step_runs_past_the_last_position(place):
+    models = twins(place, "gpt2", n_positions=24)
+    stop = [lambda ids, _: torch.full((len(ids),), ids.shape[1] == 25, device=ids.device)]
+    assert_agree(models, max_new_tokens=100, stopping_criteria=stop)
+    assert counts(models[0], "decoding") == (1, 0), reasons(models[0], "decoding")
+
+
+def first_layer(model):
+    return next(each for each in model.modules() if isinstance(each, nn.ModuleList))[0]
+
+
+def train_a_step(model):
+    tokens = prompt(model.device)["input_ids"]
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.5).step()
+
+
+def switch_adapter(model):
+    torch.manual_seed(1)
+    model.add_adapter("other", model.peft_config["default"])
+    model.set_adapter("other")
+    model.eval()
+
+
+CHANGES = {
+    "an optimizer step": train_a_step,
+    "load_state_dict": lambda model: model.load_state_dict(
+        {name: 1.1 * x for name, x in model.state_dict().items()}
+    ),
+    "assigned weights": lambda model: model.load_state_dict(
+        {name: 1.1 * x for name, x in model.state_dict().items()}, assign=True
+    ),
+    "to": lambda model: model.double(),
+    "another adapter": switch_adapter,
+    "no adapter": lambda model: model.base_model.disable_adapter_layers(),
+    "a hook": lambda model: first_layer(model).mlp.register_forward_hook(lambda _, __, output: 3 * output),
+    "a setting": lambda model: setattr(first_layer(model).self_attn, "scaling", 3.0),
+    "the config": lambda model: setattr(model.config, "num_hidden_layers", 1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_calls_takes_effect(place, change):
+    before = generated((models := twins(place, lora=True))[0])
+    for model in models:
+        CHANGES[change](model)
+    assert_same(after := generated(models[0]), generated(models[1]))
+    assert not after.scores[-1].equal(before.scores[-1])
+    assert counts(models[0], "decoding") == ((1, 1) if change == "a hook" else (2, 0)), entry(
+        models[0], "decoding"
+    )
+
+
+def test_a_hook_runs_once_for_each_token(place):
+    (model, _), calls = twins(place), []
+    first_layer(model).register_forward_hook(lambda *_: calls.append(1))
+    generated(model)
+    assert len(calls) == NEW and "it runs code of" in reasons(model, "decoding")
+
+
+def test_a_patched_function_takes_effect(place, monkeypatch):
+    assert_agree(models := twins(place))
+    monkeypatch.setattr(
+        transformers.models.llama.modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)
+    )
+    assert_agree(models)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2, "rows": 1}, "assisted"),
+        ({"use_cache": False}, "DynamicCache"),
+        ({"cache_implementation": "static", "disable_compile": True}, "DynamicCache"),
+        ({"output_hidden_states": True}, "hidden states"),
+        ({"max_new_tokens": 3}, "too short"),
+    ],
+)
+def test_other_calls_run_as_ever(place, options, reason):
+    model, eager = twins(place)
+    assert generated(model, **options).sequences.equal(generated(eager, **options).sequences)
+    assert counts(model, "decoding") == (0, 1) and reason in reasons(model, "decoding")
+
+
+def test_dropout_draws_as_ever(place):
+    models = [each.train() for each in twins(place, attention_dropout=0.5)]
+    assert_agree(models)
+    assert "random numbers" in reasons(models[0], "decoding")
+
+
+def test_inference_mode_and_autocast(place):
+    model, eager = twins(place)
+    with torch.inference_mode():
+        generated(model)
+    assert_agree((model, eager))
+    with torch.autocast(place.type, torch.bfloat16):
+        generated(model)
+        with torch.no_grad():
+            model.lm_head.weight.neg_()
+        torch.clear_autocast_cache()
+        output = generated(model)
+    assert counts(model, "decoding") == (4, 0), entry(model, "decoding")
+    with torch.no_grad():
+        exact = -eager(output.sequences[:1, :-1]).logits[0, -NEW:]
+    assert (torch.stack(output.scores)[:, 0] - exact).norm() < 0.05 * exact.norm()
+
+
+def test_two_threads_at_once(place):
+    (model, eager), barrier, found = twins(place), threading.Barrier(2, timeout=60), {}
+    generated(model)
+
+    def together(ids, scores):
+        barrier.wait()
+        torch.rand(1, device=place)  # As sampling does, while the other thread captures.
+        return scores
+
+    def run(length):
+        found[length] = generated(model, length=length, logits_processor=[together])
+
+    threads = [threading.Thread(target=run, args=(length,)) for length in (5, 21)]
+    for method in ("start", "join"):
+        for thread in threads:
+            getattr(thread, method)()
+    for length in (5, 21):
+        assert_same(found[length], generated(eager, length=length))
+    assert counts(model, "decoding") == (3, 0)
+
+
+def test_the_cache_grows_with_the_text_and_is_given_back(place, monkeypatch):
+    (model, _), made, allocate = twins(place), [], cache.StaticCache.allocate
+
+    def noting(self, *args):
+        pair = allocate(self, *args)
+        made.append((pair[0].shape[2], weakref.ref(pair[0])))
+        return pair
+
+    monkeypatch.setattr(cache.StaticCache, "allocate", noting)
+    monkeypatch.setattr(runner, "_KEPT_BYTES", 0)
+    stop = [lambda ids, _: torch.full((len(ids),), ids.shape[1] == 30, device=ids.device)]
+    gc.disable()
+    try:
+        generated(model, max_new_tokens=10**6, stopping_criteria=stop, return_dict_in_generate=False)
+        assert max(size for size, _ in made) <= 48 and not any(tensor() is not None for _, tensor in made)
+        weight = weakref.ref(first_layer(model).mlp.up_proj.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_it_goes_on_without_a_graph_when_memory_runs_out(place, monkeypatch):
+    assert_agree(models := twins(place))
+    allocate = cache.StaticCache.allocate
+
+    def failing(self, index, capacity, fill):
+        if index == 1 and capacity > 16:
+            raise torch.OutOfMemoryError
+        return allocate(self, index, capacity, fill)
+
+    monkeypatch.setattr(cache.StaticCache, "allocate", failing)
+    assert_agree(models)
+    assert_agree(models, length=20)
+    assert entry(models[0], "decoding").fallbacks == {"the device's memory was too full": 2}
+
+
+def test_copies_and_restore(place, monkeypatch):
+    assert_agree(models := twins(place))
+    assert [*inspect.signature(models[0].generate).parameters] == [
+        *inspect.signature(models[1].generate).parameters
+    ]
+    for other in (copy.deepcopy(models[0]), pickle.loads(pickle.dumps(models[0]))):
+        assert_agree((other, models[1]))
+        assert counts(other, "decoding") == (1, 0)
+    monkeypatch.setenv("POLYKERNEL_CUDA_GRAPHS", "0")
+    assert_agree(models)
+    assert counts(models[0], "decoding") == (1, 0)
+    assert "generate" not in vars(polykernel.restore(models[0]))
