@@ -89,8 +89,9 @@ def measure(model: Any, job: Job, contender: str, rate: float) -> lora.Result:
 
 
 def outcome_of(model: Any) -> lora.Result:
-    entries = (each for each in polykernel.report(model).replaced if each.kind == "decoding")
-    return {"replayed": each.calls for each in entries}
+    return {
+        "replayed": sum(each.calls for each in polykernel.report(model).replaced if each.kind == "decoding")
+    }
 
 
 def grpo_step(model: Any, contender: str, tiny: bool) -> lora.Result:

@@ -242,7 +242,7 @@ CHANGES = {
     "assigned weights": lambda model: model.load_state_dict(
         {name: 1.1 * x for name, x in model.state_dict().items()}, assign=True
     ),
-    "to": lambda model: model.double(),
+    "to": lambda model: model.half().float(),
     "another adapter": switch_adapter,
     "no adapter": lambda model: model.base_model.disable_adapter_layers(),
     "a hook": lambda model: first_layer(model).mlp.register_forward_hook(lambda _, __, output: 3 * output),

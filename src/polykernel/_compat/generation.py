@@ -4,7 +4,7 @@ from typing import Any
 
 from . import PUBLIC_ONLY
 
-LOOP, UPDATE = "_sample", "_update_model_kwargs_for_generation"
+LOOP, PREFILL, UPDATE = "_sample", "_prefill", "_update_model_kwargs_for_generation"
 _STOP_CHECK, _PASSED_IN = "StopCheck", "_is_user_defined"
 STOP_CHECKS = _STOP_CHECK, "DeferredStopCheck"
 

@@ -48,13 +48,21 @@ class AdapterTiles:
     gate_backward: GemmTile = GemmTile(rows=32, cols=64, depth=16, stages=2, warps=4)
 
 
+@dataclass(frozen=True)
+class MatvecTile(GemmTile):
+    splits: int = 1
+    """Parts of K that one program multiplies side by side."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecodeTiles:
     """For one step of decoding. The defaults fit 32 KiB of shared memory."""
 
-    one_row: GemmTile = GemmTile(rows=1, cols=2, depth=2048, stages=1, warps=4)
-    few_rows: GemmTile = GemmTile(rows=16, cols=32, depth=64, stages=2, warps=2)
-    attention: GemmTile = GemmTile(rows=16, cols=32, depth=128, stages=1, warps=4)
+    one_row: MatvecTile = MatvecTile(rows=1, cols=2, depth=2048, stages=1, warps=4)
+    whole_row: MatvecTile | None = None
+    """For a width that only this one takes in one load."""
+    few_rows: MatvecTile = MatvecTile(rows=16, cols=32, depth=64, stages=2, warps=2)
+    attention: GemmTile = GemmTile(rows=16, cols=16, depth=128, stages=1, warps=8)
     """Query heads, and tokens for a head of that `depth`."""
 
 
@@ -147,8 +155,8 @@ INTERPRETER = Chip(
     max_grid=3,
     selects_pointers=True,
     decode=DecodeTiles(
-        one_row=GemmTile(1, 8, 64, 1, 1),
-        few_rows=GemmTile(16, 16, 64, 1, 1),
+        one_row=MatvecTile(1, 8, 64, 1, 1),
+        few_rows=MatvecTile(16, 16, 64, 1, 1, splits=2),
         attention=GemmTile(16, 16, 128, 1, 1),
     ),
     gemm_tile=GemmTile(rows=4, cols=64, depth=32, stages=2, warps=4),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .chips import KIB, MAX_TILES, AdapterTiles, Chip, DecodeTiles, GemmTile, GroupedGemmTiles
+from .chips import KIB, MAX_TILES, AdapterTiles, Chip, DecodeTiles, GemmTile, GroupedGemmTiles, MatvecTile
 
 # Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
 HOPPER_TILE = GemmTile(rows=128, cols=256, depth=64, stages=4, warps=8)
@@ -27,9 +27,10 @@ HOPPER_ADAPTERS = AdapterTiles(
     gate_backward=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
 )
 HOPPER_DECODE = DecodeTiles(
-    one_row=GemmTile(rows=1, cols=4, depth=2048, stages=1, warps=4),
-    few_rows=GemmTile(rows=16, cols=32, depth=256, stages=4, warps=4),
-    attention=GemmTile(rows=16, cols=64, depth=128, stages=2, warps=4),
+    one_row=MatvecTile(rows=1, cols=4, depth=2048, stages=1, warps=4),
+    whole_row=MatvecTile(rows=1, cols=4, depth=4096, stages=1, warps=8),
+    few_rows=MatvecTile(rows=8, cols=16, depth=128, stages=4, warps=4, splits=4),
+    attention=GemmTile(rows=16, cols=64, depth=128, stages=1, warps=4),
 )
 # Before Ampere, Triton multiplies without tensor cores, and holds a whole K step in registers.
 FIRST_WITH_MMA = 80
@@ -43,10 +44,7 @@ FMA_GROUPED = GroupedGemmTiles(
         (17, GemmTile(rows=32, cols=32, depth=32, stages=2, warps=4)),
     ),
 )
-FMA_DECODE = DecodeTiles(
-    few_rows=GemmTile(rows=16, cols=32, depth=32, stages=2, warps=4),
-    attention=GemmTile(rows=16, cols=16, depth=128, stages=1, warps=8),
-)
+FMA_DECODE = DecodeTiles(few_rows=MatvecTile(rows=16, cols=32, depth=32, stages=2, warps=2))
 # A wave of 32 has half the threads to decode with, and spills with the usual tiles.
 RDNA_GROUPED = GroupedGemmTiles(
     packed=((0, GemmTile(rows=16, cols=64, depth=64, stages=2, warps=4)), *GroupedGemmTiles().packed[1:]),

@@ -6,7 +6,7 @@ GEMMs have up to three.
 
 from dataclasses import dataclass, replace
 
-from .chips import MAX_TILES, Chip, GemmTile
+from .chips import MAX_TILES, Chip, GemmTile, MatvecTile
 from .tiling import ceil_power_of_two, footprint, plan_tiles
 
 COMPUTE_BYTES = 4  # Kernels widen what they load to fp32.
@@ -136,14 +136,22 @@ def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) 
     return replace(gemm, depth=depth, rows=rows, cols=gemm.cols // 2)
 
 
-def plan_matvec(chip: Chip, *, rows: int, width: int, element_bytes: int, matrices: int) -> GemmTile:
+def plan_matvec(chip: Chip, *, rows: int, width: int, element_bytes: int, matrices: int) -> MatvecTile:
     """A program has as many bytes of weights in flight, whatever their dtype and the number of matrices."""
-    gemm, crowd = chip.decode.one_row if rows == 1 else chip.decode.few_rows, matrices * element_bytes // 2
-    if rows > 1:
-        return replace(gemm, depth=max(SMALLEST_SIDE, gemm.depth // (element_bytes // 2) ** 2 // matrices))
-    depth = min(gemm.depth, ceil_power_of_two(width))
+    if rows == 1:
+        gemm, whole = chip.decode.one_row, chip.decode.whole_row
+        gemm = whole if whole and gemm.depth < width <= whole.depth else gemm
+        depth = min(gemm.depth, ceil_power_of_two(width))
+        cols = min(gemm.cols * gemm.depth // depth // (matrices * element_bytes // 2), SMALLEST_SIDE)
+        return replace(gemm, cols=max(cols, 1), depth=depth)
+    gemm = chip.decode.few_rows
+    depth = max(SMALLEST_SIDE, gemm.depth // (element_bytes // 2) ** 2 // matrices)
+    splits = gemm.splits if element_bytes < COMPUTE_BYTES else 1  # Only tensor cores have products to spare.
     return replace(
-        gemm, cols=max(1, min(gemm.cols * gemm.depth // depth // crowd, SMALLEST_SIDE)), depth=depth
+        gemm,
+        rows=gemm.rows if rows <= gemm.rows and splits > 1 else SMALLEST_SIDE,
+        depth=depth,
+        splits=splits,
     )
 
 

@@ -9,19 +9,16 @@ import triton.language as tl
 
 
 @triton.jit
-def wait_for_previous(PDL: tl.constexpr) -> None:
-    if PDL:
-        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
 def start_next(PDL: tl.constexpr) -> None:
-    """Once every program has said so."""
+    """Once every program has said so. Programs that only wait hold up none of an earlier kernel's."""
     if PDL:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Their cache lines, into L2."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+def wait_for_previous(PDL: tl.constexpr) -> tl.tensor:
+    """A zero, to add to each pointer that must wait. Triton's pipeliner would hoist its loads otherwise."""
+    zero = 0
+    if PDL:
+        zero = tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+    return zero * 16  # The pointers stay aligned.

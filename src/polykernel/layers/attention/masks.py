@@ -17,7 +17,7 @@ from ..._compat.attention import attention_implementation
 from ..._compat.modes import has_function_modes
 from ..._compat.modules import is_compiled
 from ..._compat.versions import version_of
-from ...ops._context import may_wait
+from ...ops._context import autocast_dtype, may_wait
 from ...runtime import backends
 from ..buckets import Buckets
 from ..calls import replayed
@@ -28,6 +28,7 @@ from .packing import Packing
 from .recognition import FOR_ALL_LAYERS, ROLES, document_starts, is_dynamic_cache, is_mask_function, rule_of
 
 MAKES_MASKS = "_polykernel_mask"
+_LONG_PROMPT = 8192  # From here on, cuDNN's faster kernel makes up for its planning.
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class Batch:
 
 class _Current(threading.local):
     batch: Batch | None = None
+    is_prompt: bool = False  # Whose length is new in most calls, so that cuDNN would make a plan for each.
 
 
 CURRENT = _Current()
@@ -158,7 +160,9 @@ def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: 
     sees = rule.sees if is_rounded else rule.sees.within(embeds.shape[1])
     positions = given.get("position_ids") if rule.separates else None
     real, starts = _on_host(embeds.shape[:2], mask, positions, batch, copies)
-    if sees.window is None and starts is None and not drops and real.all():
+    is_half = (autocast_dtype(embeds) or embeds.dtype).itemsize == 2
+    suits_flash = CURRENT.is_prompt and embeds.is_cuda and is_half and embeds.shape[1] < _LONG_PROMPT
+    if sees.window is None and starts is None and not (drops or suits_flash) and real.all():
         # transformers need not wait to find the same.
         return function(**kwargs | dict.fromkeys(kwargs.keys() & {"attention_mask", "position_ids"}))
     layout = Layout(

@@ -1,4 +1,4 @@
-"""A CUDA graph through the driver. torch's own locks the random generator, which another thread may be sampling from."""
+"""A CUDA graph through the driver. torch's own locks the generator, which another thread may sample from."""
 
 import ctypes
 import sys
@@ -45,7 +45,7 @@ class Graph:
         (stream, workspaces), graph = _side_of(self._device), ctypes.c_void_p()
         handle = ctypes.c_void_p(stream.cuda_stream)
         with _CAPTURING, torch.cuda.stream(stream):
-            # cuBLAS makes a handle and workspaces at a thread's first call, and a graph holds their addresses.
+            # A thread's first call of cuBLAS makes its workspaces, whose addresses a graph holds.
             with workspaces.allocating():
                 x = torch.empty(16, 16, dtype=torch.float32, device=self._device)
                 torch.addmm(x[0], x, x).mm(x)

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..._compat import generation, subclasses
 from ..._compat.modes import has_function_modes, intercepted
@@ -118,6 +118,9 @@ class Decoder:
         """None if the model must run this step. It can be left unused."""
         return self._runner and self._attempt(self._runner.launch, self._model, inputs)
 
+    def advance(self, tokens: Tensor) -> Any:
+        return self._runner and self._attempt(self._runner.advance, tokens)
+
     def close(self, *, is_returned: bool) -> None:
         if (runner := self._runner) is None:
             return
@@ -142,9 +145,8 @@ class Decoder:
             raise Refusal("a mode or a global hook was in force")
         (form, cache), kept = form_of(inputs), self._kept
         version = kept.version_of(self._model, process_settings(form.device))
-        if (known := version and version.forms.get(form)) is None or (
-            known.step and not known.step.is_current()
-        ):
+        known = version.forms.get(form) if version else None
+        if known is None or (known.step and not known.step.is_current()):
             kept.wanted += self._steps + 1
             self._learns = kept.wanted >= WORTH_A_CAPTURE
         elif known.step is None:

@@ -11,7 +11,7 @@ from ...recognize.formulas import Refusal
 from ..attention.recognition import is_dynamic_cache
 from .cache import Layer, layers_of
 
-MASK = "attention_mask"
+TOKENS, POSITIONS, MASK = "input_ids", "position_ids", "attention_mask"
 _CONSTANTS = {bool, int, float, str, type(None)}
 
 
@@ -24,7 +24,7 @@ class Form(NamedTuple):
 
 def form_of(inputs: Mapping[str, Any]) -> tuple[Form, Any]:
     """With the call's cache. Raises Refusal."""
-    caches, tokens = [*filter(is_dynamic_cache, inputs.values())], inputs.get("input_ids")
+    caches, tokens = [*filter(is_dynamic_cache, inputs.values())], inputs.get(TOKENS)
     if len(caches) != 1:
         raise Refusal("its cache was not a DynamicCache")
     if type(tokens) is not Tensor or tokens.shape[1:] != (1,):

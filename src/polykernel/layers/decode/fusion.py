@@ -1,4 +1,4 @@
-"""Rules that join a step's operators into `matvec` and `decode_attention`. Each gives the node's replacement."""
+"""Rules that join a step's operators into `matvec` and `decode_attention`. Each replaces one node."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -32,8 +32,13 @@ class _Matvec(NamedTuple):
     overlaps: bool = True
 
     def node(self, *results: Any) -> Node:
-        rows = self.x.shape[0]
-        return Node(matvec, self, {}, [each.viewed(rows, each.numel // rows) for each in results])
+        rows, early = self.x.shape[0], filter(None, (*self.biases, self.norm_weight))
+        return Node(
+            matvec,
+            self._replace(overlaps=all(each.memory.is_fixed for each in early)),
+            {},
+            [each.viewed(rows, each.numel // rows) for each in results],
+        )
 
 
 class _Uses:
@@ -225,6 +230,7 @@ def _rotary(node: Node, uses: _Uses) -> list[Node] | None:
         and [q.memory, k.memory] == [x and x.memory for x in rope.results]
     ):
         q, k, rotary = _before_rotation(rope, uses, q, k) or (q, k, rotary)
+    overlaps = overlaps and all(each.memory.is_fixed for each in rotary[2:4] if each)  # type: ignore[attr-defined]
     return [node._replace(function=decode_attention, args=(q, k, *others, rotary, overlaps))]
 
 

@@ -1,4 +1,4 @@
-"""transformers' own `generate`, run as a copy whose sampling loop finds stand-ins for the model and the stop check."""
+"""transformers' own `generate`, as a copy whose loop finds stand-ins for the model and the stop check."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,17 +11,20 @@ from torch.compiler import is_compiling
 
 from ..._compat import generation
 from ...runtime import backends
+from ..attention.masks import CURRENT
 from ..binding import GENERATION
 from ..decorators import redecorated, with_globals, wrapper_chain
 from ..record import Outcome, Record, record_of
 from . import cuda
 from .decoder import KIND, Decoder
+from .forms import MASK, POSITIONS, TOKENS
 
 _ENTRY = Outcome(KIND, True, "for greedy search and sampling in generate")
 _OTHER_MODE = "it was beam search or assisted decoding"
 _UNKNOWN = "this release of transformers, or this model, has a loop that is not known"
 _IN_STEP = "its ranks must take their steps together"
 _SHORT = "it was too short to be worth a capture"
+_STOCK = TOKENS, POSITIONS, MASK
 
 
 def generate(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -89,28 +92,60 @@ def _may_look_ahead(model: Any, config: Any) -> Callable[[int], bool]:
 
 
 class _Model:
-    """The loop's `self`. It launches the next step before the loop knows whether there is one."""
+    """The loop's `self`. It launches the next step before the loop knows whether there is one.
+
+    Where transformers' own methods make the inputs, it skips them and moves the positions on in place.
+    """
 
     def __init__(self, model: Any, decoder: Decoder, may_look_ahead: Callable[[int], bool]) -> None:
         self._model, self._decoder, self._may_look_ahead = model, decoder, may_look_ahead
+        methods = (getattr(model, name) for name in ("prepare_inputs_for_generation", generation.UPDATE))
+        self._is_stock = all(getattr(each, "__module__", None) == GENERATION for each in methods)
         self._arguments: dict[str, Any] = {}  # For the next inputs.
+        self._skipped: list[Callable[..., Any]] = []
         self._inputs: Any = None  # Of the step that has been launched ahead.
         self._outputs: Any = None
 
     def __getattr__(self, name: str) -> Any:
-        return self._update if name == generation.UPDATE else getattr(self._model, name)
+        own = {generation.UPDATE: self._update, generation.PREFILL: self._read_prompt}
+        return own[name] if name in own else getattr(self._model, name)
 
-    def _update(self, *args: Any, **kwargs: Any) -> Any:
-        self._arguments.update(updated := getattr(self._model, generation.UPDATE)(*args, **kwargs))
-        return updated
+    def _read_prompt(self, *args: Any, **kwargs: Any) -> Any:
+        before, CURRENT.is_prompt = CURRENT.is_prompt, True
+        try:
+            return getattr(self._model, generation.PREFILL)(*args, **kwargs)
+        finally:
+            CURRENT.is_prompt = before
+
+    def _update(self, outputs: Any, kwargs: dict[str, Any], **options: Any) -> Any:
+        update = partial(getattr(self._model, generation.UPDATE), outputs, kwargs, **options)
+        if self._is_stock and self._decoder.is_running:  # It updates in place, and can catch up in one call.
+            self._skipped.append(update)
+            return kwargs
+        self._arguments.update(kwargs := update())
+        return kwargs
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **arguments: Any) -> Any:
-        self._arguments, inputs, self._inputs = arguments, self._inputs, None
-        return inputs or self._model.prepare_inputs_for_generation(input_ids, **arguments)
+        if self._inputs is None:
+            self._arguments = arguments
+            self._prepare(input_ids)
+        inputs, self._inputs = self._inputs, None
+        return inputs
 
-    def look_ahead(self, input_ids: Tensor) -> None:
-        if self._decoder.is_running and self._may_look_ahead(self._decoder.length):
-            self._inputs = self._model.prepare_inputs_for_generation(input_ids, **self._arguments)
+    def _prepare(self, input_ids: Tensor) -> None:
+        if self._skipped:
+            self._arguments.update(self._skipped[-1](num_new_tokens=len(self._skipped)))
+            self._skipped.clear()
+        self._inputs = self._model.prepare_inputs_for_generation(input_ids, **self._arguments)
+        self._is_stock &= all(name in _STOCK for name, x in self._inputs.items() if isinstance(x, Tensor))
+
+    def look_ahead(self, input_ids: Tensor, tokens: Tensor) -> None:
+        if not (self._decoder.is_running and self._may_look_ahead(self._decoder.length)):
+            return
+        if self._is_stock and (outputs := self._decoder.advance(tokens)) is not None:
+            self._inputs, self._outputs = {}, outputs
+        else:
+            self._prepare(input_ids)
             self._outputs = self._decoder.launch({**self._inputs, "return_dict": True})
 
     def __call__(self, **inputs: Any) -> Any:
@@ -148,7 +183,7 @@ class _StopChecks:
         news = unfinished[None] if self._streamer is None else torch.stack((unfinished, tokens))
         news, wait = cuda.to_host(news)
         if length < self._criteria.max_length:
-            self._model.look_ahead(self._criteria.input_ids)  # type: ignore[arg-type]
+            self._model.look_ahead(self._criteria.input_ids, tokens)  # type: ignore[arg-type]
         wait()
         if self._streamer is not None:
             self._streamer.put(news[1].clone())

@@ -12,7 +12,7 @@ from ..attention.recognition import is_dynamic_cache
 from ..stack.snapshot import Names
 from . import cuda
 from .cache import LEAST_ROOM, States, StaticCache, capacity_for
-from .forms import MASK, Form, arguments_of
+from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of
 from .fusion import fused
 from .program import Program
 from .stand_ins import POSITION, SLOTS, call_on
@@ -45,6 +45,7 @@ class Runner:
         self._graph, self._captured = cuda.Graph(step.form.device), object()
         self._is_bound, self._end = False, 0
         self._logits: Tensor | None = None
+        self._outputs: Any = None  # Of this call's latest launch.
 
     @property
     def _fill(self) -> float | None:
@@ -91,7 +92,21 @@ class Runner:
                 self._capture(self._bind(model, inputs))
         self._feed(inputs)
         self._graph.replay()
-        return step.output_type(logits=self._logits, **{step.cache_key: cache.source})
+        self._outputs = step.output_type(logits=self._logits, **{step.cache_key: cache.source})
+        return self._outputs
+
+    def advance(self, tokens: Tensor) -> Any:
+        """The step after the latest, at the next position. None if it needs all its inputs."""
+        if self._outputs is None or self.cache.length == self.cache.capacity:
+            return None
+        self._buffers[TOKENS].copy_(tokens[:, None])
+        for name in (POSITION, POSITIONS):
+            if name in self._buffers:
+                self._buffers[name].add_(1)
+        if MASK in self._buffers and self._fill is not None:
+            self._buffers[MASK][:, self.cache.length] = 1
+        self._graph.replay()
+        return self._outputs
 
     def close(self, *, gives_back: bool) -> None:
         try:
@@ -99,6 +114,7 @@ class Runner:
                 self.cache.give_back()
         finally:
             self.cache.leave_source()
+            self._outputs = None
             if self.cache.nbytes > _KEPT_BYTES:
                 self.release()
 
@@ -120,8 +136,6 @@ class Runner:
         step, capacity = self._step, self.cache.capacity
         if SLOTS not in self._buffers or len(self._buffers[SLOTS]) != capacity:
             self._buffers = _buffers_for(inputs, step.form.device, capacity)
-        elif MASK in self._buffers:
-            self._buffers[MASK].zero_()
         if (program := step.programs.get(None) or step.programs.get(capacity)) is None:
             self._feed(inputs)
             program = _traced(model, inputs, self._buffers, self.cache)
@@ -129,6 +143,8 @@ class Runner:
                 raise Refusal("its step computes with the size of its cache")
             program = fused(program)
             step.programs[capacity if program.is_bound_to_shapes() else None] = program
+        if MASK in self._buffers:  # Our attention reads none of it beyond the position.
+            self._buffers[MASK].fill_(self._fill is None)
         return program
 
     def _trial(self, model: Any, inputs: Mapping[str, Any]) -> Program:

@@ -142,13 +142,11 @@ class _Mask(AttendingMask):
         if why_not_sdpa(function, self.dtype, options) or not _are_plain(owner, q, k, v):
             return function(*args, **kwargs)
         (layer := k.layer).is_written = True
-        token = (x[:, :, 0] for x in (q, *layer.token))
         window = min(filter(None, (self.window, layer.window)), default=0)
         scale = q.shape[3] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
-        settings = window, scale, autocast_dtype(q) or q.dtype, NO_ROTARY, True
-        return decode_attention(*token, *layer.pair, layer.position, self.attention_mask, *settings)[
-            :, None
-        ], None  # type: ignore[call-arg]
+        tensors = *(x[:, :, 0] for x in (q, *layer.token)), *layer.pair, layer.position, self.attention_mask
+        arguments: tuple[Any, ...] = *tensors, window, scale, autocast_dtype(q) or q.dtype, NO_ROTARY, True
+        return decode_attention(*arguments)[:, None], None
 
 
 class _Unknown(Lazy):

@@ -35,7 +35,7 @@ def process_settings(device: torch.device) -> tuple[object, ...]:
 
 
 def _only_asks_for_gradients(hook: object) -> bool:
-    """transformers adds one more to the embedding whenever checkpointing is turned on, as in each GRPO step."""
+    """transformers adds one more whenever checkpointing is turned on, as in each GRPO step."""
     is_named = type(hook) is FunctionType and hook.__name__ == "make_inputs_require_grads"
     return is_named and hook.__module__ == "transformers.modeling_utils"
 

@@ -33,7 +33,8 @@ def decode_attention(
 
     The token at `position` is in slot `position % capacity`. It sees itself, and of the tokens before it
     those that the cache still has, that are in the `window` unless that is 0, and that are not 0 in `real`.
-    The products take their operands in `dtype`. It `overlaps` as `matvec` does.
+    The products take their operands in `dtype`. It `overlaps` the kernel before it, where a chip can, if no
+    recent kernel writes to the position, `real`, the norms' weights or the cache's older tokens.
     """
     result = q.new_empty(*q.shape[:2], v.shape[2], dtype=dtype)
     _launch(result, (q, k, v), keys, values, position, real, window, scale, rotary, overlaps)
@@ -74,6 +75,8 @@ def _(
     if real is not None:
         check_tensor("real", real, like=q, dtypes=[torch.bool, *INTEGERS])
         wanted.append(("real", real, (rows, real.shape[-1])))
+    if (rotary.q_weight is None) != (rotary.k_weight is None) or (rotary.cos is None) != (rotary.sin is None):
+        raise ValueError("rotary must have both norms' weights or neither, and both tables or neither")
     if (cos := rotary.cos) is not None:
         table = 1 if len(cos) == 1 else rows, min(cos.shape[-1], dim) // 2 * 2
         wanted += [("cos", cos, table), ("sin", rotary.sin, table)]
@@ -112,4 +115,5 @@ def _launch(
 ) -> None:
     given: list[Buffer | None] = [*token, keys, values, position, real, *rotary[:4]]  # type: ignore[list-item]
     inputs = [each and plan.contiguous(each) for each in given]
+    overlaps = overlaps and not plan.copies  # A copy would be the kernel before.
     plan.kernels(__package__).run(plan, result, inputs, window, scale, rotary, overlaps)

@@ -42,7 +42,6 @@ def run(
         tile=plan_gemm(gemm),
         pointers=[*inputs, result, parts, peaks, sums],
         scalars=[*strides, capacity, window, splits, groups * splits, scale, rotary.eps, rotary.offset],
-        stages=gemm.stages,
         overlaps=overlaps,
         HEADS=heads,
         KV_HEADS=kv_heads,

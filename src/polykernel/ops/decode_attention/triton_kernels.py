@@ -13,45 +13,56 @@ LOWEST = tl.constexpr(-1e38)  # The peak of no score. With infinity, its differe
 
 
 @triton.jit
-def _load_rotated(
-    heads: tl.tensor,
-    exists: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    table: tl.tensor,
+def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _normed(  # type: ignore[no-untyped-def]
+    value: tl.tensor,
+    partner: tl.tensor,
     weight: tl.tensor,
+    partners_weight: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     like: tl.tensor,
     DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    ROTARY: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
     OFFSET: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
+):
+    inverse = tl.rsqrt(tl.sum(value * value, 1)[:, None] / DIM + eps)
+    value = scaled(value * inverse, weight, offset, like, OFFSET, ROUNDS_FIRST)
+    return value, scaled(partner * inverse, partners_weight, offset, like, OFFSET, ROUNDS_FIRST)
+
+
+@triton.jit
+def _rotated(
+    value: tl.tensor, partner: tl.tensor, cos: tl.tensor, sin: tl.tensor, like: tl.tensor
 ) -> tl.tensor:
-    """`heads` is a column of pointers."""
+    return round_to(round_to(value * cos, like) + round_to(partner * sin, like), like)
+
+
+@triton.jit
+def _load_cached(
+    cache: tl.tensor,
+    tokens: tl.tensor,
+    end: tl.tensor,
+    capacity: tl.tensor,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> tl.tensor:
     dims = tl.arange(0, DIMS)[None, :]
-    value = tl.load(heads + dims, exists & (dims < DIM), 0.0).to(tl.float32)
-    if weight is not None:
-        inverse = tl.where(exists, tl.rsqrt(tl.sum(value * value, 1)[:, None] / DIM + eps), 0.0)
-        factor = tl.load(weight + dims, dims < DIM, 0.0).to(tl.float32)
-        value = scaled(value * inverse, factor, offset, like, OFFSET, ROUNDS_FIRST)
-    if cos is not None:
-        turns = dims < ROTARY
-        if INTERLEAVED:
-            is_first, distance = dims % 2 == 0, 1
-        else:
-            is_first, distance = dims < ROTARY // 2, ROTARY // 2
-        others = tl.where(is_first, dims + distance, dims - distance)
-        partner = tl.load(heads + others, exists & turns, 0.0).to(tl.float32)
-        if weight is not None:
-            factor = tl.load(weight + others, turns, 0.0).to(tl.float32)
-            partner = scaled(partner * inverse, factor, offset, like, OFFSET, ROUNDS_FIRST)
-        straight = round_to(value * tl.load(cos + table + dims, turns, 0.0).to(tl.float32), like)
-        across = round_to(partner * tl.load(sin + table + dims, turns, 0.0).to(tl.float32), like)
-        value = tl.where(turns, round_to(straight + tl.where(is_first, -across, across), like), value)
-    return value
+    return tl.load(
+        cache + ((tokens % capacity)[:, None] * DIM + dims), (tokens < end)[:, None] & (dims < DIM), 0.0
+    )
+
+
+@triton.jit
+def _load_seen(real: tl.tensor, row: tl.tensor, tokens: tl.tensor, end: tl.tensor) -> tl.tensor:
+    sees = tokens < end
+    if real is not None:
+        sees = tl.load(real + row + tokens, sees, 0) != 0
+    return sees
 
 
 @kernel
@@ -98,29 +109,52 @@ def decode_attention(
     """`like` has the products' dtype. The first split starts from the new token, whose slot none reads."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCKS: tl.constexpr = (GROUP + ROWS - 1) // ROWS
-    start_next(PDL)  # The next weights can load meanwhile.
-    wait_for_previous(PDL)
+    start_next(PDL)
     now = tl.load(position).to(tl.int32)
     oldest = tl.maximum(now - window + 1, 0)
     span = tl.cdiv(tl.cdiv(now - oldest, splits), COLS) * COLS
     dims, value_dims = tl.arange(0, DIMS)[None, :], tl.arange(0, VALUE_DIMS)[None, :]
+    if INTERLEAVED:
+        is_first, distance = dims % 2 == 0, 1
+    else:
+        is_first, distance = dims < ROTARY // 2, ROTARY // 2
+    others, turns = tl.where(is_first, dims + distance, dims - distance), dims < ROTARY
     first, last, step = own_tiles(tiles, LOOPS)
-    for tile in range(first, last, step):
+    for tile in tl.range(first, last, step, num_stages=1):
         split, block = tile % splits, tile // splits % BLOCKS
         kv_head = tl.cast(tile // splits // BLOCKS, tl.int64)  # Among those of all rows.
         row, members = kv_head // KV_HEADS, block * ROWS + tl.arange(0, ROWS)[:, None]
-        heads, exists, table = kv_head * GROUP + members, members < GROUP, row * table_stride
+        heads, exists = kv_head * GROUP + members, members < GROUP
         own_keys, own_values = keys + kv_head * capacity * DIM, values + kv_head * capacity * VALUE_DIM
-        one = tl.zeros((1, 1), tl.int32)
-        queries = _load_rotated(
-            q + heads * DIM, exists, cos, sin, table, q_weight, eps, offset, q,
-            DIM, DIMS, ROTARY, INTERLEAVED, OFFSET, ROUNDS_FIRST,
-        )  # fmt: skip
-        key = _load_rotated(
-            k + kv_head * DIM + one, one == 0, cos, sin, table, k_weight, eps, offset, k,
-            DIM, DIMS, ROTARY, INTERLEAVED, OFFSET, ROUNDS_FIRST,
-        )  # fmt: skip
-        value = tl.load(v + kv_head * VALUE_DIM + value_dims, value_dims < VALUE_DIM, 0.0).to(tl.float32)
+        begin = oldest + split * span
+        end, tokens = tl.minimum(begin + span, now), begin + tl.arange(0, COLS)
+        old_keys = _load_cached(own_keys, tokens, end, capacity, DIM, DIMS)
+        old_values = _load_cached(own_values, tokens, end, capacity, VALUE_DIM, VALUE_DIMS)
+        sees = _load_seen(real, row * real_stride, tokens, end)
+        if q_weight is not None:
+            of_q, of_qs_partner = _load(q_weight + dims, dims < DIM), _load(q_weight + others, turns)
+            of_k, of_ks_partner = _load(k_weight + dims, dims < DIM), _load(k_weight + others, turns)
+
+        # All loads come before any sum, so that their latencies overlap.
+        ready = wait_for_previous(PDL)
+        own_q, own_k = q + ready + heads * DIM, k + ready + kv_head * DIM
+        queries, key = _load(own_q + dims, exists & (dims < DIM)), _load(own_k + dims, dims < DIM)
+        qs_partner, ks_partner = _load(own_q + others, exists & turns), _load(own_k + others, turns)
+        value = _load(v + ready + kv_head * VALUE_DIM + value_dims, value_dims < VALUE_DIM)
+        if cos is not None:
+            table = ready + row * table_stride + dims
+            cosines, sines = _load(cos + table, turns), _load(sin + table, turns)
+        if q_weight is not None:
+            queries, qs_partner = _normed(
+                queries, qs_partner, of_q, of_qs_partner, eps, offset, q, DIM, OFFSET, ROUNDS_FIRST
+            )
+            key, ks_partner = _normed(
+                key, ks_partner, of_k, of_ks_partner, eps, offset, k, DIM, OFFSET, ROUNDS_FIRST
+            )
+        if cos is not None:
+            sines = tl.where(is_first, -sines, sines)
+            queries = tl.where(turns, _rotated(queries, qs_partner, cosines, sines, q), queries)
+            key = tl.where(turns, _rotated(key, ks_partner, cosines, sines, k), key)
         if tile % (splits * BLOCKS) == 0:
             slot = now % capacity
             tl.store(own_keys + slot * DIM + dims, key.to(keys.dtype.element_ty), dims < DIM)
@@ -131,22 +165,19 @@ def decode_attention(
         peak = tl.where(split == 0, tl.sum(queries * round_to(key, like), 1) * scale, LOWEST)
         total = tl.where(split == 0, 1.0, 0.0) + tl.zeros((ROWS,), tl.float32)
         mixed = tl.where(split == 0, round_to(value, like), 0.0) + tl.zeros((ROWS, VALUE_DIMS), tl.float32)
-        queries, begin = queries.to(like.dtype.element_ty), oldest + split * span
-        end = tl.minimum(begin + span, now)
-        for start in range(begin, end, COLS):
-            tokens = start + tl.arange(0, COLS)
-            sees, slots = tokens < end, (tokens % capacity)[:, None]
-            old_keys = tl.load(own_keys + (slots * DIM + dims), sees[:, None] & (dims < DIM), 0.0)
-            is_value = sees[:, None] & (value_dims < VALUE_DIM)
-            old_values = tl.load(own_values + (slots * VALUE_DIM + value_dims), is_value, 0.0)
-            if real is not None:
-                sees = tl.load(real + row * real_stride + tokens, sees, 0) != 0
+        queries = queries.to(like.dtype.element_ty)
+        for _ in tl.range(begin, end, COLS, num_stages=1):
             scores = dot(queries, tl.trans(old_keys.to(queries.dtype)), tl.zeros((ROWS, COLS), tl.float32))
+            tokens += COLS
+            old_keys = _load_cached(own_keys, tokens, end, capacity, DIM, DIMS)
+            following = _load_cached(own_values, tokens, end, capacity, VALUE_DIM, VALUE_DIMS)
             scores = tl.where(sees[None, :], scores * scale, float("-inf"))
+            sees = _load_seen(real, row * real_stride, tokens, end)
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             total, peak = tl.fma(total, decay, tl.sum(weights, 1)), higher
             mixed = dot(weights.to(queries.dtype), old_values.to(queries.dtype), mixed * decay[:, None])
+            old_values = following
         places = heads * splits + split
         tl.store(parts + places * VALUE_DIM + value_dims, mixed, exists & (value_dims < VALUE_DIM))
         tl.store(peaks + places, peak[:, None], exists)
@@ -168,11 +199,11 @@ def join_splits(
     LOOPS: tl.constexpr,
 ) -> None:
     start_next(PDL)
-    wait_for_previous(PDL)
+    ready = wait_for_previous(PDL)
     first, last, step = own_tiles(tiles, LOOPS)
     for head in range(first, last, step):
         exists, dims = tl.arange(0, ROWS) < splits, tl.arange(0, COLS)
-        places = tl.cast(head, tl.int64) * splits + tl.arange(0, ROWS)
+        places = ready + tl.cast(head, tl.int64) * splits + tl.arange(0, ROWS)
         peak, total = tl.load(peaks + places, exists, LOWEST), tl.load(sums + places, exists, 0.0)
         inside = exists[:, None] & (dims[None, :] < VALUE_DIM)
         mixed = tl.load(parts + places[:, None] * VALUE_DIM + dims[None, :], inside, 0.0)

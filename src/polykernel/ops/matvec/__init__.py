@@ -29,7 +29,7 @@ def matvec(
     """`rms_norm(x) @ weight.T + bias + residual` for each weight, rounded wherever eager code would.
 
     With a `gate`, the two weights are the gate's and up's, and give one result. It `overlaps` the kernel
-    before it, where a chip can, if the caller knows that no recent kernel writes to the weights.
+    before it, where a chip can, if the caller knows that no recent kernel writes to any weight or bias.
     """
     results = [x.new_empty(len(x), len(each)) for each in weights[: 1 if gate else None]]
     _launch(x, weights, biases, residual, norm_weight, results, (eps, offset, casting), gate, overlaps)
@@ -93,8 +93,7 @@ def _launch(
     gate: str,
     overlaps: bool,
 ) -> None:
-    dense_weights = [*map(plan.contiguous, weights)]
-    overlaps = overlaps and not plan.copies  # A copy would be the kernel before.
     vectors = [each and plan.contiguous(each) for each in (x, norm_weight, residual)]
-    dense_biases = [*map(plan.contiguous, biases)]
+    dense_weights, dense_biases = [*map(plan.contiguous, weights)], [*map(plan.contiguous, biases)]
+    overlaps = overlaps and not plan.copies  # A copy would be the kernel before.
     plan.kernels(__package__).run(plan, *vectors, dense_weights, dense_biases, results, norm, gate, overlaps)

@@ -55,6 +55,8 @@ def run(
             **_norm_constants(norm if norm_weight else (0.0, 0.0, "llama")),
             FUNCTION=gate,
             DEPTH=gemm.depth,
+            SPLITS=gemm.splits,
+            STAGES=gemm.stages,
         )
 
 

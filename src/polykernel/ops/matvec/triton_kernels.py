@@ -5,13 +5,10 @@ import triton.language as tl
 
 from ...runtime.triton_launch import kernel
 from ...runtime.triton_math import dot, round_to
-from ...runtime.triton_overlap import prefetch, start_next, wait_for_previous
+from ...runtime.triton_overlap import start_next, wait_for_previous
 from ...runtime.triton_tiles import own_tiles
 from ..activation.triton_kernels import activate
 from ..norm.triton_steps import scaled
-
-LINE = tl.constexpr(128)  # Bytes.
-PREFETCHED_LINES = tl.constexpr(32)  # Of each row.
 
 
 @triton.jit
@@ -54,6 +51,18 @@ def _load_weights(
     return weights.to(x.dtype.element_ty)
 
 
+@triton.jit
+def _diagonal(sums: tl.tensor, COLS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    """The sum of the blocks in which a split of the weights has met its own split of the input."""
+    if SPLITS > 1:
+        is_own = tl.arange(0, SPLITS * COLS)[:, None] // COLS == tl.arange(0, SPLITS * ROWS)[None, :] // ROWS
+        by_split = tl.sum(tl.reshape(tl.where(is_own, sums, 0.0), (SPLITS * COLS, SPLITS, ROWS)), 1)
+        result = tl.sum(tl.reshape(by_split, (SPLITS, COLS, ROWS)), 0)
+    else:
+        result = sums
+    return result
+
+
 @kernel
 def matvec(
     x: tl.tensor,
@@ -82,16 +91,22 @@ def matvec(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    """FIRST, SECOND and THIRD are the results' widths. Tiles are `[COLS, ROWS]`."""
+    """FIRST, SECOND and THIRD are the results' widths. Tiles are `[COLS, ROWS]`.
+
+    For one row, the first weights are on their way while the kernel before finishes.
+    """
     SECONDS_TILE: tl.constexpr = (FIRST + COLS - 1) // COLS
     THIRDS_TILE: tl.constexpr = SECONDS_TILE + (SECOND + COLS - 1) // COLS
     LAST: tl.constexpr = (WIDTH - 1) // DEPTH * DEPTH
     GATED: tl.constexpr = FUNCTION != ""
+    start_next(PDL)
     begin, end, step = own_tiles(tiles, LOOPS)
-    for tile in range(begin, end, step):
+    for tile in tl.range(begin, end, step, num_stages=1):
         weight, result, index, height = first, first_result, tile, tl.cast(FIRST, tl.int32)
         if SECOND > 0:
             is_second = tile >= SECONDS_TILE
@@ -110,50 +125,55 @@ def matvec(
         lines = tl.arange(0, ROWS)[None, :]
         places, is_output = lines * height + cols, exists & (lines < rows)
 
-        if ROWS == 1:  # The first weights are on their way while the kernel before finishes.
+        if ROWS == 1:
             block = _load_weights(weight + starts, exists, depths, x, WIDTH)
             if GATED:
                 up_block = _load_weights(second + starts, exists, depths, x, WIDTH)
-        elif PDL:
-            ahead = tl.arange(0, PREFETCHED_LINES)[None, :] * (
-                LINE * 8 // weight.dtype.element_ty.primitive_bitwidth
-            )
-            ahead = tl.where(exists & (ahead < WIDTH), starts + ahead, 0)
-            prefetch(weight + ahead)
-            if GATED:
-                prefetch(second + ahead)
-        wait_for_previous(PDL)
-        start_next(PDL)
+        ready = wait_for_previous(PDL)
+        row = x + ready
         if residual is not None:
-            shortcut = tl.load(residual + places, is_output, 0.0).to(tl.float32)
+            shortcut = tl.load(residual + ready + places, is_output, 0.0).to(tl.float32)
 
         if ROWS == 1:
             inverse = 1.0
             if norm_weight is not None:
-                inverse = _inverse_rms(x, eps, WIDTH, DEPTH)
+                inverse = _inverse_rms(row, eps, WIDTH, DEPTH)
             sums, up_sums = tl.zeros((COLS, DEPTH), tl.float32), tl.zeros((COLS, DEPTH), tl.float32)
             for start in range(0, LAST, DEPTH):
                 following = _load_weights(weight + starts, exists, start + DEPTH + depths, x, WIDTH)
                 if GATED:
                     up_following = _load_weights(second + starts, exists, start + DEPTH + depths, x, WIDTH)
                 value = _load_input(
-                    x, norm_weight, inverse, offset, start + depths, WIDTH, OFFSET, ROUNDS_FIRST
+                    row, norm_weight, inverse, offset, start + depths, WIDTH, OFFSET, ROUNDS_FIRST
                 )
                 sums, block = tl.fma(block.to(tl.float32), value, sums), following
                 if GATED:
                     up_sums, up_block = tl.fma(up_block.to(tl.float32), value, up_sums), up_following
-            value = _load_input(x, norm_weight, inverse, offset, LAST + depths, WIDTH, OFFSET, ROUNDS_FIRST)
+            value = _load_input(row, norm_weight, inverse, offset, LAST + depths, WIDTH, OFFSET, ROUNDS_FIRST)
             total = tl.sum(tl.fma(block.to(tl.float32), value, sums), 1)[:, None]
             if GATED:
                 up = tl.sum(tl.fma(up_block.to(tl.float32), value, up_sums), 1)[:, None]
         else:
-            total, up = tl.zeros((COLS, ROWS), tl.float32), tl.zeros((COLS, ROWS), tl.float32)
-            for start in range(0, WIDTH, DEPTH):
-                along = start + tl.arange(0, DEPTH)[:, None]
-                inputs = tl.load(x + (lines * WIDTH + along), (lines < rows) & (along < WIDTH), 0.0)
-                total = dot(_load_weights(weight + starts, exists, start + depths, x, WIDTH), inputs, total)
+            # So few outputs would be one long chain of products. SPLITS parts of the width go side by side.
+            tall, wide = tl.arange(0, SPLITS * COLS)[:, None], tl.arange(0, SPLITS * ROWS)[None, :]
+            own_rows = tl.cast(index, tl.int64) * (COLS * WIDTH) + tall % COLS * WIDTH
+            is_inside, across = index * COLS + tall % COLS < height, tall // COLS * DEPTH + depths
+            sums = tl.zeros((SPLITS * COLS, SPLITS * ROWS), tl.float32)
+            up_sums = tl.zeros((SPLITS * COLS, SPLITS * ROWS), tl.float32)
+            for start in tl.range(0, WIDTH, SPLITS * DEPTH, num_stages=STAGES):
+                along = start + wide // ROWS * DEPTH + tl.arange(0, DEPTH)[:, None]
+                inputs = tl.load(
+                    row + (wide % ROWS * WIDTH + along), (wide % ROWS < rows) & (along < WIDTH), 0.0
+                )
+                sums = dot(
+                    _load_weights(weight + own_rows, is_inside, start + across, x, WIDTH), inputs, sums
+                )
                 if GATED:
-                    up = dot(_load_weights(second + starts, exists, start + depths, x, WIDTH), inputs, up)
+                    of_up = _load_weights(second + own_rows, is_inside, start + across, x, WIDTH)
+                    up_sums = dot(of_up, inputs, up_sums)
+            total = _diagonal(sums, COLS, ROWS, SPLITS)
+            if GATED:
+                up = _diagonal(up_sums, COLS, ROWS, SPLITS)
 
         if first_bias is not None:
             bias = first_bias
@@ -188,7 +208,7 @@ def normalize_rows(
     LOOPS: tl.constexpr,
 ) -> None:
     start_next(PDL)
-    wait_for_previous(PDL)
+    x += wait_for_previous(PDL)
     begin, end, step = own_tiles(rows, LOOPS)
     for row in range(begin, end, step):
         inverse = _inverse_rms(x + row * WIDTH, eps, WIDTH, COLS)
