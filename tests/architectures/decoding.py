@@ -83,7 +83,11 @@ def _calls(model, inputs):
     ends = [int(first.sequences[0, -15]), int(first.sequences[1, -6])]
     yield "early stops", generate(eos=ends, **given)
     if inputs.keys() == {"input_ids"}:
-        yield "one row", generate(input_ids=ids[1:, :3], attention_mask=mask[1:, :3])
+        for length in (3, 5, 4, 8):  # The last prompt is replayed too.
+            yield (
+                f"one row of {length}",
+                generate(input_ids=ids[1:, :length], attention_mask=mask[1:, :length]),
+            )
         longer, name = (
             torch.cat((first.sequences, ids[:, :2]), 1),
             "cache" if "cache" in first else "past_key_values",

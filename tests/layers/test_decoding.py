@@ -87,8 +87,8 @@ def assert_agree(models, **options):
 
 def programs(model):
     versions = model._polykernel.resources["decoding"].versions
-    steps = (known.step for version in versions for known in version.forms.values() if known.step)
-    return [program for step in steps for program in step.programs.values()]
+    steps = (known.traced for version in versions for known in version.forms.values())
+    return [program for step in steps for program in getattr(step, "programs", {}).values()]
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,24 @@ def test_a_models_own_attention_and_layers(place, model_type, options):
     assert_agree(models := twins(place, model_type, **options))
     assert_agree(models, length=20)
     assert counts(models[0], "decoding") == (2, 0), entry(models[0], "decoding")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("qwen3", {}), ("gpt2", {"pad_token_id": None}), ("mistral", {"sliding_window": 70})],
+)
+def test_short_prompts_of_any_length_share_a_graph(place, model_type, options):
+    models = twins(place, model_type, **options)
+    for length in (5, 9, 7):
+        assert_agree(models, rows=1, length=length)
+    before = counts(models[0], "activation")
+    for length in (2, 63, 20):
+        assert_agree(models, rows=1, length=length)
+    assert counts(models[0], "activation") == before  # No layer's Python has run.
+    for model in models:
+        model.get_output_embeddings().weight.data.neg_()
+        first_layer(model).mlp.register_forward_hook(lambda _, __, output: 3 * output)
+    assert_agree(models, rows=1)
 
 
 def test_a_window_by_the_keys_shape_is_refused(place):
@@ -295,6 +313,12 @@ def test_other_calls_run_as_ever(place, options, reason):
     assert counts(model, "decoding") == (0, 1) and reason in reasons(model, "decoding")
 
 
+def test_a_cache_of_states_runs_as_ever(place):
+    model, eager = twins(place, "mamba", state_size=4)
+    assert generated(model, rows=1).sequences.equal(generated(eager, rows=1).sequences)
+    assert counts(model, "decoding") == (0, 1) and "its cache" in reasons(model, "decoding")
+
+
 def test_dropout_draws_as_ever(place):
     models = [each.train() for each in twins(place, attention_dropout=0.5)]
     assert_agree(models)
@@ -359,6 +383,14 @@ def test_the_cache_grows_with_the_text_and_is_given_back(place, monkeypatch):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_graphs_and_caches_go_when_the_weights_leave(place):
+    generated(model := twins(place)[0])
+    ((_, kept),) = model._polykernel.resources["decoding"]._idle
+    kept = weakref.ref(kept)
+    model.to("meta")
+    assert kept() is None
 
 
 def test_it_goes_on_without_a_graph_when_memory_runs_out(place, monkeypatch):

@@ -1,5 +1,6 @@
 """CUDA graphs for the CPU, where a list of torch's operators stands in for one."""
 
+import ctypes
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
@@ -79,16 +80,23 @@ def graph_device(native_device, monkeypatch):
     return native_device
 
 
+def at_the_address_of(x):
+    return torch.frombuffer((ctypes.c_char * x.nbytes).from_address(x.data_ptr()), dtype=x.dtype).view(
+        x.shape
+    )
+
+
 class Rerun:
-    """Like a graph, it keeps its inputs' memory and its output's, and runs no Python of the model's."""
+    """Like a graph, it knows only its inputs' addresses, and runs no Python of the model's."""
 
     def __init__(self, _):
         self.run = None
 
     def capture(self, program, inputs):
-        output = torch.empty(program.output.shape, dtype=program.output.dtype)
-        self.run = lambda: output.copy_(program.run(inputs))
-        return output
+        outputs = [torch.empty(each.shape, dtype=each.dtype) for each in program.outputs]
+        addresses = {name: at_the_address_of(x) for name, x in inputs.items()}
+        self.run = lambda: torch._foreach_copy_(outputs, program.run(addresses))
+        return outputs
 
     def replay(self):
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):

@@ -64,6 +64,8 @@ class DecodeTiles:
     few_rows: MatvecTile = MatvecTile(rows=16, cols=32, depth=64, stages=2, warps=2)
     attention: GemmTile = GemmTile(rows=16, cols=16, depth=128, stages=1, warps=8)
     """Query heads, and tokens for a head of that `depth`."""
+    head_bytes: int = 512
+    """A wider head would spill, and is left to the reference."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,7 +44,7 @@ FMA_GROUPED = GroupedGemmTiles(
         (17, GemmTile(rows=32, cols=32, depth=32, stages=2, warps=4)),
     ),
 )
-FMA_DECODE = DecodeTiles(few_rows=MatvecTile(rows=16, cols=32, depth=32, stages=2, warps=2))
+FMA_DECODE = DecodeTiles(few_rows=MatvecTile(rows=16, cols=32, depth=32, stages=2, warps=2), head_bytes=256)
 # A wave of 32 has half the threads to decode with, and spills with the usual tiles.
 RDNA_GROUPED = GroupedGemmTiles(
     packed=((0, GemmTile(rows=16, cols=64, depth=64, stages=2, warps=4)), *GroupedGemmTiles().packed[1:]),
@@ -94,6 +94,7 @@ def amd_chip(name: str, cores: int, warp_width: int, shared_bytes: int = 64 * KI
         shared_bytes=shared_bytes,
         grouped=RDNA_GROUPED if warp_width == 32 else GroupedGemmTiles(),
         adapter_tiles=None if warp_width == 32 else AdapterTiles(),  # They spill on RDNA.
+        decode=DecodeTiles(head_bytes=256) if warp_width == 32 else DecodeTiles(),
     )
 
 

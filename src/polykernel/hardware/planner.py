@@ -157,8 +157,11 @@ def plan_matvec(chip: Chip, *, rows: int, width: int, element_bytes: int, matric
 
 def plan_decode_attention(chip: Chip, *, dim: int, element_bytes: int) -> GemmTile:
     gemm = chip.decode.attention
-    tokens = min(gemm.cols * gemm.depth // dim, 2 * gemm.cols) // (element_bytes // 2) ** 2
-    return replace(gemm, cols=max(SMALLEST_SIDE, tokens), depth=dim)
+    tokens = max(
+        SMALLEST_SIDE, min(gemm.cols * gemm.depth // dim, 2 * gemm.cols) // (element_bytes // 2) ** 2
+    )
+    full_loads = tokens * dim * element_bytes // (ACCESS_BYTES * chip.warp_width)  # Warps that have one each.
+    return replace(gemm, cols=tokens, depth=dim, warps=max(min(gemm.warps, full_loads), 1))
 
 
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:

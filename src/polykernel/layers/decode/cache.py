@@ -29,7 +29,7 @@ def layers_of(cache: Any, device: torch.device) -> tuple[Layer | None, ...]:
     """None for one that the model never writes to. Raises Refusal."""
     if cache.offloading or generation.attributes_of(cache) != generation.attributes_of(type(cache)()):
         raise Refusal("its cache was offloaded, or held more than keys and values")
-    length, found = cache.get_seq_length(), list[Layer | None]()
+    found = list[Layer | None]()
     for layer in cache.layers:
         if (kind := type(layer).__name__) not in (_PLAIN, _SLIDING) or type(layer).__module__ != type(
             cache
@@ -39,6 +39,7 @@ def layers_of(cache: Any, device: torch.device) -> tuple[Layer | None, ...]:
         if layer.keys is None or not layer.keys.numel():
             found.append(None)
             continue
+        length = cache.layers[0].get_seq_length()
         held = min(length, window - 1) if window else length
         is_usual = all(
             type(x) is Tensor and x.dim() == 4 and x.shape[2] == held and x.device == device for x in states

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,8 +39,8 @@ class Graph:
         self._device, self._pool, self._executable = device, _Pool(device), ctypes.c_void_p()
         weakref.finalize(self, _destroy, self._executable).atexit = False
 
-    def capture(self, program: Program, inputs: Mapping[object, Tensor]) -> Tensor:
-        """The tensor in which each replay leaves the output. Raises Refusal."""
+    def capture(self, program: Program, inputs: Mapping[object, Tensor]) -> list[Tensor]:
+        """The tensors in which each replay leaves the outputs. Raises Refusal."""
         _destroy(self._executable)
         (stream, workspaces), graph = _side_of(self._device), ctypes.c_void_p()
         handle = ctypes.c_void_p(stream.cuda_stream)
@@ -52,7 +52,7 @@ class Graph:
             with self._pool.allocating():
                 _call("cuStreamBeginCapture_v2", handle, _RELAXED)
                 try:
-                    output = program.run(inputs)
+                    outputs = program.run(inputs)
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
@@ -64,7 +64,7 @@ class Graph:
             _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_ulonglong(0))
         finally:
             _driver().cuGraphDestroy(graph)
-        return output
+        return outputs
 
     def replay(self) -> None:
         _call(
@@ -90,7 +90,7 @@ class _Pool:
             if self._is_held:
                 pools.release(*self._key)
             else:
-                weakref.finalize(self, pools.release, *self._key).atexit = False
+                weakref.finalize(self, partial(pools.release, *self._key)).atexit = False
             self._is_held = True
 
 

@@ -31,10 +31,10 @@ def form_of(inputs: Mapping[str, Any]) -> tuple[Form, Any]:
         raise Refusal("its step had more than one token in each row")
     if any(value for name, value in inputs.items() if name.startswith("output_")):
         raise Refusal("the call asked for attentions or hidden states")
-    arguments = arguments_of(inputs, caches[0], tokens.device, caches[0].get_seq_length())
-    return Form(
-        arguments, layers_of(caches[0], tokens.device), tokens.device, autocast_dtype(tokens)
-    ), caches[0]
+    if not any(layers := layers_of(cache := caches[0], tokens.device)):
+        raise Refusal("its cache was empty")
+    arguments = arguments_of(inputs, cache, tokens.device, cache.get_seq_length())
+    return Form(arguments, layers, tokens.device, autocast_dtype(tokens)), cache
 
 
 def arguments_of(
@@ -52,3 +52,8 @@ def arguments_of(
         else:
             raise Refusal(f"its step had a {type(value).__name__} as {name}")
     return (*found,)
+
+
+def position_limit(config: Any) -> float:
+    """A table of positions may end here, and an index beyond it would spoil the process."""
+    return getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or float("inf")

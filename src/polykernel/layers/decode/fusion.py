@@ -45,7 +45,9 @@ class _Uses:
     def __init__(self, program: Program) -> None:
         self.makers = {each.memory: node for node in program.nodes for each in node.results if each}
         self.written = {each for node in program.nodes for each in node.written}
-        self.readers: dict[Memory, list[Node | None]] = defaultdict(list, {program.output.memory: [None]})
+        self.readers: dict[Memory, list[Node | None]] = defaultdict(
+            list, {each.memory: [None] for each in program.outputs}
+        )
         for node in program.nodes:
             for each in node.operands:
                 self.readers[each.memory].append(node)
@@ -75,7 +77,7 @@ def fused(program: Program) -> Program:
         uses, nodes = _Uses(program), list[Node]()
         for node in program.nodes:
             nodes += [node] if (found := rule(node, uses)) is None else found
-        program = Program(nodes, program.output)
+        program = Program(nodes, program.outputs)
     return program
 
 

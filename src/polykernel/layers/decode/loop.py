@@ -16,8 +16,10 @@ from ..binding import GENERATION
 from ..decorators import redecorated, with_globals, wrapper_chain
 from ..record import Outcome, Record, record_of
 from . import cuda
-from .decoder import KIND, Decoder
-from .forms import MASK, POSITIONS, TOKENS
+from .decoder import Decoder
+from .forms import MASK, POSITIONS, TOKENS, position_limit
+from .kept import KIND, Kept
+from .prompt import read_prompt
 
 _ENTRY = Outcome(KIND, True, "for greedy search and sampling in generate")
 _OTHER_MODE = "it was beam search or assisted decoding"
@@ -72,8 +74,10 @@ def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given
     if given.get("synced_gpus") or criteria.max_length is None:
         _count(record, _IN_STEP if given.get("synced_gpus") else _UNKNOWN)
         return loop(model, input_ids, **given)
-    decoder = Decoder(model, record, steps=criteria.max_length - input_ids.shape[1] - 1)
-    stand_in = _Model(model, decoder, _may_look_ahead(model, config))
+    decoder = Decoder(
+        model, kept := Kept.of(model, record), steps=criteria.max_length - input_ids.shape[1] - 1
+    )
+    stand_in = _Model(model, kept, decoder, _may_look_ahead(model, config))
     check = _StopChecks(stand_in, watched := _Criteria(criteria), given.get("streamer"))
     try:
         copy = with_globals(loop, dict.fromkeys(generation.STOP_CHECKS, check))
@@ -86,9 +90,22 @@ def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given
 def _may_look_ahead(model: Any, config: Any) -> Callable[[int], bool]:
     """A step beyond the end must not index past a table of tokens or positions."""
     text, pad = model.config.get_text_config(decoder=True), config.pad_token_id
-    limit = getattr(text, "max_position_embeddings", None) or float("inf")
+    limit = position_limit(model.config)
     has_token = not isinstance(pad, int) or 0 <= pad < getattr(text, "vocab_size", 0)
     return lambda length: has_token and length < limit
+
+
+class _Reader:
+    """The `self` of the prompt's pass."""
+
+    def __init__(self, model: Any, kept: Kept) -> None:
+        self._model, self._kept = model, kept
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return read_prompt(self._model, self._kept, inputs)
 
 
 class _Model:
@@ -97,10 +114,13 @@ class _Model:
     Where transformers' own methods make the inputs, it skips them and moves the positions on in place.
     """
 
-    def __init__(self, model: Any, decoder: Decoder, may_look_ahead: Callable[[int], bool]) -> None:
+    def __init__(
+        self, model: Any, kept: Kept, decoder: Decoder, may_look_ahead: Callable[[int], bool]
+    ) -> None:
         self._model, self._decoder, self._may_look_ahead = model, decoder, may_look_ahead
         methods = (getattr(model, name) for name in ("prepare_inputs_for_generation", generation.UPDATE))
         self._is_stock = all(getattr(each, "__module__", None) == GENERATION for each in methods)
+        self._kept = kept
         self._arguments: dict[str, Any] = {}  # For the next inputs.
         self._skipped: list[Callable[..., Any]] = []
         self._inputs: Any = None  # Of the step that has been launched ahead.
@@ -113,7 +133,10 @@ class _Model:
     def _read_prompt(self, *args: Any, **kwargs: Any) -> Any:
         before, CURRENT.is_prompt = CURRENT.is_prompt, True
         try:
-            return getattr(self._model, generation.PREFILL)(*args, **kwargs)
+            method = getattr(self._model, generation.PREFILL)
+            if getattr(method, "__module__", None) != GENERATION:
+                return method(*args, **kwargs)
+            return method.__func__(_Reader(self._model, self._kept), *args, **kwargs)
         finally:
             CURRENT.is_prompt = before
 

@@ -1,6 +1,7 @@
 """A step as a list of operators on blocks of memory. Views are no operators, but ways to read a block."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -78,14 +79,10 @@ def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
 
 
 class Program:
-    def __init__(self, nodes: Sequence[Node], output: Operand) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Operand]) -> None:
         """It leaves out the nodes that nothing needs."""
-        self.output, self.nodes, self._last_uses, needed = (
-            output,
-            list[Node](),
-            list[set[Memory]](),
-            {output.memory},
-        )
+        self.outputs, self.nodes, self._last_uses = outputs, list[Node](), list[set[Memory]]()
+        needed = {each.memory for each in outputs}
         for node in reversed(nodes):
             made = {each.memory for each in node.results if each}
             if node.written or made & needed:
@@ -118,7 +115,7 @@ class Program:
             for each in node.operands
         )
 
-    def run(self, inputs: Mapping[object, Tensor]) -> Tensor:
+    def run(self, inputs: Mapping[object, Tensor]) -> list[Tensor]:
         made: dict[Memory, tuple[Operand, Tensor]] = {}
 
         def tensor(x: Operand) -> Tensor:
@@ -130,13 +127,21 @@ class Program:
                 known = made[memory]
             return known[1] if x == known[0] else _view(known[1].untyped_storage(), x)
 
-        for node, last_uses in zip(self.nodes, self._last_uses, strict=True):
-            kwargs = {name: mapped(tensor, Operand, each) for name, each in node.kwargs.items()}
-            results = leaves(node.function(*mapped(tensor, Operand, node.args), **kwargs))
-            made |= {x.memory: (x, result) for x, result in zip(node.results, results, strict=True) if x}
-            for memory in last_uses:
-                made.pop(memory, None)
-        return tensor(self.output)
+        with torch.autocast(next(iter(inputs.values())).device.type, enabled=False):  # Its casts are nodes.
+            for node, last_uses in zip(self.nodes, self._last_uses, strict=True):
+                kwargs = {name: mapped(tensor, Operand, each) for name, each in node.kwargs.items()}
+                results = leaves(node.function(*mapped(tensor, Operand, node.args), **kwargs))
+                made |= {x.memory: (x, result) for x, result in zip(node.results, results, strict=True) if x}
+                for memory in last_uses:
+                    made.pop(memory, None)
+        return [*map(tensor, self.outputs)]
+
+
+@contextmanager
+def plainly() -> Iterator[None]:
+    """For a program's tensors: made under `inference_mode`, they could not be written in a later call."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _offsets(node: Node) -> list[int]:

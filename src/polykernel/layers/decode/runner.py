@@ -1,7 +1,6 @@
 """A form of call's traced step, and the tensors and the graph through which one thread runs it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,33 +8,31 @@ from torch import Tensor
 
 from ...recognize.formulas import Refusal
 from ..attention.recognition import is_dynamic_cache
-from ..stack.snapshot import Names
 from . import cuda
 from .cache import LEAST_ROOM, States, StaticCache, capacity_for
+from .confirming import require_close
 from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of
 from .fusion import fused
-from .program import Program
+from .program import Program, plainly
 from .stand_ins import POSITION, SLOTS, call_on
 from .tracing import trace
 
 _KEPT_BYTES = 64 * 2**20  # A cache up to this size stays for the next call, which then needs no capture.
 _TRIAL_SLOTS = 16
 _POISON = 30.0  # In the slots that the step must not see.
-# Of the logits' spread. Deep models in half precision differ by a few percent with the order of their sums.
-_TOLERANCES = {True: 1e-2, False: 0.15}
 
 
 class Step:
     """The programs of one form of call. Those that work on a whole cache tensor serve one capacity."""
 
-    def __init__(self, form: Form, outputs: Any, names: Names) -> None:
-        self.form, self.output_type, self._names = form, type(outputs), names
+    def __init__(self, form: Form, outputs: Any) -> None:
+        self.form, self.output_type = form, type(outputs)
         self.cache_key = next((name for name, value in outputs.items() if is_dynamic_cache(value)), "")
         self.programs: dict[int | None, Program] = {}
         self.outline: object = None
 
-    def is_current(self) -> bool:
-        return all(each.has_its_memory() for each in [*self.programs.values()]) and self._names.hold()
+    def has_its_memory(self) -> bool:
+        return all(each.has_its_memory() for each in [*self.programs.values()])
 
 
 class Runner:
@@ -52,14 +49,14 @@ class Runner:
         """The model's own attention reads the empty slots too, and zero times NaN is NaN."""
         return None if None in self._step.programs else 0.0
 
-    def open(self, inputs: Mapping[str, Any], source: Any, steps: int) -> None:
-        with _plain():
+    def open(self, source: Any, steps: int) -> None:
+        with plainly():
             self._end, self._is_bound = (length := source.get_seq_length()) + steps, False
             self.cache.load(source, length, capacity_for(length, steps), self._fill)
 
     def confirm(
         self, model: Any, inputs: Mapping[str, Any], outputs: Any, earlier: States, steps: int
-    ) -> bool:
+    ) -> None:
         """It repeats the step that gave `outputs`, and then takes the cache over. Raises Refusal."""
         step, expected = self._step, outputs.get("logits")
         if {*outputs} != {"logits", step.cache_key} or not any(
@@ -68,17 +65,18 @@ class Runner:
             raise Refusal("its step gives more than logits and its cache")
         source, length = outputs[step.cache_key], outputs[step.cache_key].get_seq_length() - 1
         self._end = length + 1 + steps
-        with _plain():
+        with plainly():
             self.cache.load(
                 source, length, capacity_for(length, max(steps + 1, LEAST_ROOM // 8)), _POISON, earlier
             )
             step.outline = self._trial(model, inputs).outline()
             program = self._bind(model, inputs)
             self._feed(inputs)
-            with torch.autocast(step.form.device.type, enabled=False):
-                _require_close(program.run(self._inputs), expected, step.form)
+            is_half = step.form.autocast or any(
+                x.element_size() < 4 for x in self.cache.tensors[min(self.cache.tensors)]
+            )
+            require_close(program.run(self._inputs)[0], expected, is_half=bool(is_half))
         self.cache.take_over()
-        return True
 
     def launch(self, model: Any, inputs: Mapping[str, Any]) -> Any:
         """Raises Refusal."""
@@ -86,7 +84,7 @@ class Runner:
         if arguments_of(inputs, cache.source, step.form.device, cache.length) != step.form.arguments:
             raise Refusal("its arguments changed from step to step")
         if cache.length == cache.capacity or not self._is_bound:
-            with _plain():
+            with plainly():
                 if cache.length == cache.capacity:
                     cache.grow(capacity_for(cache.length, self._end - cache.length), self._fill)
                 self._capture(self._bind(model, inputs))
@@ -116,16 +114,7 @@ class Runner:
             self.cache.leave_source()
             self._outputs = None
             if self.cache.nbytes > _KEPT_BYTES:
-                self.release()
-
-    def release(self) -> None:
-        self.cache.tensors.clear()
-        self._graph, self._captured, self._logits, self._buffers = (
-            cuda.Graph(self._step.form.device),
-            object(),
-            None,
-            {},
-        )
+                self.cache.tensors.clear()
 
     @property
     def _inputs(self) -> dict[object, Tensor]:
@@ -162,8 +151,7 @@ class Runner:
         inputs = self._inputs
         if (key := (program, [(x.data_ptr(), x.shape) for x in inputs.values()])) != self._captured:
             self._captured = self._logits = None
-            with torch.autocast(self._step.form.device.type, enabled=False):
-                self._logits = self._graph.capture(program, inputs)
+            (self._logits,) = self._graph.capture(program, inputs)
             self._captured = key
         self._is_bound = True
 
@@ -173,13 +161,6 @@ class Runner:
             if name in inputs:
                 (buffer[:, : length + 1] if name == MASK else buffer).copy_(inputs[name])
         self._buffers[POSITION].fill_(length)
-
-
-@contextmanager
-def _plain() -> Iterator[None]:
-    """Tensors made under `inference_mode` could not be written in a later call."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 def _buffers_for(inputs: Mapping[str, Any], device: torch.device, capacity: int) -> dict[str, Tensor]:
@@ -204,19 +185,8 @@ def _traced(
 ) -> Program:
     named = _named(buffers, cache)
     return trace(
-        lambda: call_on(model, inputs, buffers, cache),
+        lambda: [call_on(model, inputs, buffers, cache)],
         named,
         resizable={MASK, SLOTS, *(named.keys() - buffers.keys())},
         writable=named.keys() - buffers.keys(),
     )
-
-
-def _require_close(ours: Tensor, theirs: Tensor, form: Form) -> None:
-    is_fp32 = form.autocast is None and all(
-        x[3].itemsize >= 4 for each in form.layers if each for x in each.tensors
-    )
-    if (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
-        ours, theirs = (x.float().where(theirs.isfinite() | (x != theirs), 0) for x in (ours, theirs))
-        if (ours - theirs).norm() <= _TOLERANCES[is_fp32] * (theirs - theirs.mean()).norm():
-            return
-    raise Refusal("its step gave other logits on a static cache")

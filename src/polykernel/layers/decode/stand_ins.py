@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._compat import subclasses
 from ..._compat.attention import attention_implementation
 from ...ops._context import autocast_dtype
-from ...ops.decode_attention import NO_ROTARY, WIDEST_HEAD, decode_attention
+from ...ops.decode_attention import NO_ROTARY, decode_attention
 from ...recognize.formulas import Refusal
 from ..attention.calls import why_not_sdpa
 from ..attention.masks import MAKES_MASKS, AttendingMask
@@ -162,7 +162,7 @@ def _are_plain(owner: object, q: Any, k: Any, v: Any) -> bool:
         return False
     heads = k.shape[1] * getattr(owner, "num_key_value_groups", 1)
     fits = type(q) is Tensor and q.shape == (len(k), heads, 1, k.shape[3]) and k.shape[1] == v.shape[1]
-    return fits and k.made is v.made is None and max(k.shape[3], v.shape[3]) <= WIDEST_HEAD
+    return fits and k.made is v.made is None
 
 
 def _mask(

@@ -1,6 +1,6 @@
 """Recording the operators of a step. What follows from no input or weight is computed once, here."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 from weakref import ref
 
@@ -19,17 +19,17 @@ _CHANGES_MEMORY = ("set_", "resize_", "resize_as_", "_lazy_clone")
 
 
 def trace(
-    step: Callable[[], Tensor],
+    step: Callable[[], Sequence[Tensor]],
     inputs: Mapping[object, Tensor],
-    resizable: Collection[object],
-    writable: Collection[object],
+    resizable: Collection[object] = (),
+    writable: Collection[object] = (),
 ) -> Program:
     """Raises Refusal."""
     tracer = _Tracer(inputs, resizable, writable)
     torch.clear_autocast_cache()  # Its casts would pass for weights, and go stale.
     try:
         with tracer:
-            output = step()
+            outputs = step()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The model's own step has just worked, and goes on doing so.
@@ -37,7 +37,7 @@ def trace(
         raise Refusal(f"its step on a static cache raised {type(error).__name__}: {message}") from None
     finally:
         torch.clear_autocast_cache()
-    return Program(tracer.nodes, tracer.operand(output))
+    return Program(tracer.nodes, [*map(tracer.operand, outputs)])
 
 
 class _Tracer(TorchDispatchMode):  # type: ignore[misc]

@@ -1,17 +1,20 @@
 """One new token's attention over a KV cache, with its rotary and its write, for `generate`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ...hardware import describe, vendor_of
 from ...runtime import backends
 from ...runtime.plan import Buffer, Plan
 from .._checks import INTEGERS, check_shape, check_tensor
 from .._op import operator
 from .._plans import planned
 from . import reference
-from .reference import NO_ROTARY, WIDEST_HEAD, Rotary
+from .reference import NO_ROTARY, Rotary
 
-__all__ = ["NO_ROTARY", "WIDEST_HEAD", "Rotary", "decode_attention"]
+__all__ = ["NO_ROTARY", "Rotary", "decode_attention"]
 
 
 @operator(reference=reference.decode_attention, mutates=["keys", "values"], runs_anywhere=True)
@@ -85,15 +88,14 @@ def _(
             check_shape(name, each, shape, "to fit q and the cache")
 
 
-def _has_kernel(q: Tensor, k: Tensor, v: Tensor, *others: object) -> bool:
+def _has_kernel(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, *others: Any) -> bool:
     """There is none in C++."""
-    rotary: Rotary = others[-2]  # type: ignore[assignment]
+    *_, dtype, rotary, _ = others
+    if (q.is_cpu and backends.forced != "triton") or not getattr(vendor_of(q.device), "describe", None):
+        return False
+    head_bytes = max(q.shape[2], v.shape[2]) * max(keys.dtype.itemsize, dtype.itemsize)
     is_alike = all(each is None or each.dtype == q.dtype == k.dtype for each in rotary[:4])
-    return (
-        is_alike
-        and max(q.shape[2], v.shape[2]) <= WIDEST_HEAD
-        and (not q.is_cpu or backends.forced == "triton")
-    )
+    return is_alike and head_bytes <= describe(q.device).decode.head_bytes
 
 
 decode_attention.accepts(_has_kernel)  # type: ignore[arg-type]

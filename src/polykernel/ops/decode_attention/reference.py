@@ -9,8 +9,6 @@ from torch.nn import functional
 from ..norm.reference import rms_norm
 from ..rope.reference import rotate
 
-WIDEST_HEAD = 256
-
 
 class Rotary(NamedTuple):
     """The arguments of `rms_norm_rope` or of `rope`, with tables of `[rows or 1, width]`."""
