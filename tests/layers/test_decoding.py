@@ -6,6 +6,8 @@ import inspect
 import pickle
 import threading
 import weakref
+from functools import wraps
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -207,31 +209,73 @@ def test_the_users_callbacks_see_what_they_would_have(place):
 
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_passed_in_cache_goes_on_even_after_an_error(place, window):
-    def fail(ids, scores):
-        if ids.shape[1] == 15:
+    def decode(tokens):
+        if len(tokens) == 16:
             raise KeyboardInterrupt
-        return scores
+        return ""
 
     found = []
     for model in (models := twins(place, "mistral", sliding_window=window)):
-        first = generated(model)
+        first = generated(model, rows=1)
         name, held = (
             next(name for name, x in first.items() if x is cache_of(first)),
             transformers.DynamicCache(config=model.config),
         )
         with pytest.raises(KeyboardInterrupt):
-            generated(model, logits_processor=[fail], return_dict_in_generate=False, **{name: held})
-        mask = nn.functional.pad(prompt(place)["attention_mask"], (0, 10), value=1)
+            generated(
+                model,
+                rows=1,
+                streamer=transformers.TextStreamer(SimpleNamespace(decode=decode)),
+                return_dict_in_generate=False,
+                **{name: held},
+            )
+        mask = nn.functional.pad(prompt(place, 1)["attention_mask"], (0, 10), value=1)
         found.append(generated(model, input_ids=first.sequences[:, :17], attention_mask=mask, **{name: held}))
         assert cache_of(found[-1]) is held and pickle.loads(pickle.dumps(held)).get_seq_length() == 16 + NEW
     assert_same(*found)
     assert counts(models[0], "decoding") == (3, 0)
 
 
-def test_no_step_runs_past_the_last_position(place):
-    models = twins(place, "gpt2", n_positions=24)
+def test_a_callback_may_read_a_passed_in_cache(place):
+    (model, _), lengths = twins(place), []
+    name = next(name for name, x in generated(model).items() if isinstance(x, transformers.Cache))
+    held = transformers.DynamicCache()
+    generated(
+        model,
+        logits_processor=[lambda _, x: lengths.append(held.layers[0].keys.shape[2]) or x],
+        **{name: held},
+    )
+    assert lengths == [*range(7, 7 + NEW)] and "could read the cache" in reasons(model, "decoding")
+
+
+def test_a_criterion_may_edit_the_last_token(place):
+    def edit(ids, _):
+        ids[:, -1] = ids[:, -1] if ids.shape[1] % 3 else 5
+        return torch.zeros_like(ids[:, 0], dtype=torch.bool)
+
+    assert_agree(models := twins(place), stopping_criteria=[edit], tokenizer=object())
+    assert counts(models[0], "decoding") == (1, 0)
+
+
+def test_inputs_of_the_users_own_making(place):
+    for model in (models := twins(place)):
+
+        @wraps(model.prepare_inputs_for_generation)
+        def prepare(*args, theirs=model.prepare_inputs_for_generation, **kwargs):
+            return (inputs := theirs(*args, **kwargs)) | {"position_ids": 2 * inputs["position_ids"]}
+
+        model.prepare_inputs_for_generation = prepare
+    assert_agree(models)
+
+
+@pytest.mark.parametrize("first", [0, 40])
+def test_no_step_runs_past_the_last_position(place, first):
+    models, positions = (
+        twins(place, "gpt2", n_positions=first + 24),
+        torch.arange(7, device=place).expand(2, 7),
+    )
     stop = [lambda ids, _: torch.full((len(ids),), ids.shape[1] == 25, device=ids.device)]
-    assert_agree(models, max_new_tokens=100, stopping_criteria=stop)
+    assert_agree(models, max_new_tokens=100, stopping_criteria=stop, position_ids=first + positions)
     assert counts(models[0], "decoding") == (1, 0), reasons(models[0], "decoding")
 
 
@@ -265,6 +309,9 @@ CHANGES = {
     "no adapter": lambda model: model.base_model.disable_adapter_layers(),
     "a hook": lambda model: first_layer(model).mlp.register_forward_hook(lambda _, __, output: 3 * output),
     "a setting": lambda model: setattr(first_layer(model).self_attn, "scaling", 3.0),
+    "other strides": lambda model: setattr(
+        (weight := first_layer(model).self_attn.o_proj.base_layer.weight), "data", weight.data.T
+    ),
     "the config": lambda model: setattr(model.config, "num_hidden_layers", 1),
 }
 
@@ -279,6 +326,38 @@ def test_a_change_between_two_calls_takes_effect(place, change):
     assert counts(models[0], "decoding") == ((1, 1) if change == "a hook" else (2, 0)), entry(
         models[0], "decoding"
     )
+
+
+@pytest.mark.parametrize("change", ["assigned weights", "no adapter", "a hook"])
+def test_a_change_by_a_callback_takes_effect(place, change):
+    def run(model):
+        def process(ids, scores):
+            if ids.shape[1] == 14:
+                CHANGES[change](model)
+            return scores
+
+        return generated(model, logits_processor=[process])
+
+    assert_same(*map(run, models := twins(place, lora=True)))
+    assert "changed during the call" in reasons(models[0], "decoding")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [{}, {"__name__": "kernels", "__file__": "kernels.py"}, {"__name__": "trace", "__file__": "trace.py"}],
+)
+def test_a_hook_is_the_users_under_any_name(place, names):
+    model, _ = twins(place)
+    first_layer(model).register_forward_hook(eval("lambda *_: None", dict(names)))
+    generated(model)
+    assert "it runs code of" in reasons(model, "decoding")
+
+
+def test_a_removed_layer_goes(place):
+    generated(model := twins(place)[0])
+    weight = weakref.ref(model.model.layers[1].mlp.up_proj.weight)
+    del model.model.layers[1]
+    assert weight() is None
 
 
 def test_a_hook_runs_once_for_each_token(place):

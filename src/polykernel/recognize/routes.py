@@ -128,7 +128,7 @@ def _guard_maker(expressions: tuple[str, ...]) -> Callable[..., Guard]:
         f"{expression.format(owner=f'owner{index}', key=f'key{index}')} is value{index}"
         for index, expression in enumerate(expressions)
     ]
-    scope: dict[str, Any] = {"MISSING": MISSING}
+    scope: dict[str, Any] = {"MISSING": MISSING, "__name__": __name__}
     exec(_GUARD.format(parameters=parameters, test=" and ".join(tests) or True), scope)
     return scope["make"]  # type: ignore[no-any-return]
 

@@ -4,8 +4,9 @@ import ctypes
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..stack import cuda
 from .program import Program
 
 _RELAXED = 2  # The mode of capture in which the allocator may call cudaMalloc.
+_SPARE_POOLS = 2  # torch frees a released pool only when memory runs out, so a new graph takes an old one.
 _CAPTURING = threading.Lock()
 
 
@@ -36,17 +38,21 @@ class Graph:
     """Each capture replaces the one before, and reuses its memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool, self._executable = device, _Pool(device), ctypes.c_void_p()
-        weakref.finalize(self, _destroy, self._executable).atexit = False
+        self._device, self._executable = device, ctypes.c_void_p()
+        self._stream, self._workspaces, spare = _side_of(torch.cuda.current_stream(device))
+        self._pool = _Pool(device)
+        with suppress(IndexError):
+            self._pool = spare.pop()
+        weakref.finalize(self, _retire, self._executable, self._pool, spare).atexit = False
 
     def capture(self, program: Program, inputs: Mapping[object, Tensor]) -> list[Tensor]:
         """The tensors in which each replay leaves the outputs. Raises Refusal."""
         _destroy(self._executable)
-        (stream, workspaces), graph = _side_of(self._device), ctypes.c_void_p()
+        stream, graph = self._stream, ctypes.c_void_p()
         handle = ctypes.c_void_p(stream.cuda_stream)
         with _CAPTURING, torch.cuda.stream(stream):
             # A thread's first call of cuBLAS makes its workspaces, whose addresses a graph holds.
-            with workspaces.allocating():
+            with self._workspaces.allocating():
                 x = torch.empty(16, 16, dtype=torch.float32, device=self._device)
                 torch.addmm(x[0], x, x).mm(x)
             with self._pool.allocating():
@@ -95,9 +101,14 @@ class _Pool:
 
 
 @cache
-def _side_of(device: torch.device) -> tuple[Any, _Pool]:
-    """The default stream cannot be captured."""
-    return torch.cuda.Stream(device), _Pool(device)
+def _side_of(stream: Any) -> tuple[Any, _Pool, deque[_Pool]]:
+    """For the graphs that replay on it: the stream of their capture, cuBLAS's workspaces, and spare pools."""
+    return torch.cuda.Stream(stream.device), _Pool(stream.device), deque(maxlen=_SPARE_POOLS)
+
+
+def _retire(executable: ctypes.c_void_p, pool: _Pool, spare: deque[_Pool]) -> None:
+    _destroy(executable)
+    spare.append(pool)
 
 
 @cache

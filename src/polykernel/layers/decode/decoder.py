@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._compat import generation
 from ...recognize.formulas import Refusal
 from .cache import States, sliding_states
-from .forms import Form, form_of
+from .forms import POSITIONS, Form, form_of
 from .kept import Kept, Known, reason_of
 from .runner import Runner, Step
 
@@ -18,7 +18,9 @@ WORTH_A_TRACE = 16  # Steps, in one call or several.
 
 
 class Decoder:
-    def __init__(self, model: Any, kept: Kept, steps: int) -> None:
+    def __init__(self, model: Any, kept: Kept, steps: int, *, has_callbacks: bool) -> None:
+        self._has_callbacks, self._lead = has_callbacks, 0
+        self._storages: list[Any] = []  # A callback or another thread may take the weights from the model.
         self._model, self._kept, self._steps = model, kept, steps  # At most so many are left.
         self._known, self._taken, self._learns = Known(), 0, False
         self._runner: Runner | None = None
@@ -30,8 +32,17 @@ class Decoder:
         return self._runner is not None
 
     @property
-    def length(self) -> int:
-        return self._runner.cache.length if self._runner else 0
+    def position(self) -> int:
+        """The next step's highest."""
+        return self._runner.cache.length + self._lead if self._runner else 0
+
+    def stops_for_a_change(self) -> bool:
+        """Whether the user's code has changed the model since the latest step."""
+        if not (self._runner and self._has_callbacks) or self._kept.still_holds(self._model, self._known):
+            return False
+        self.refusal = "the model was changed during the call"
+        self.close(is_returned=True)
+        return True
 
     def step(self, inputs: Mapping[str, Any], launched: Any) -> Any:
         """The model's outputs, which `launch` or `advance` may have given already."""
@@ -73,16 +84,21 @@ class Decoder:
 
     def _start(self, inputs: Mapping[str, Any]) -> None:
         form, cache = form_of(inputs)
+        if self._has_callbacks and generation.was_passed_in(cache):
+            raise Refusal("a callback of your own could read the cache that you passed in")
+        if isinstance(positions := inputs.get(POSITIONS), Tensor):
+            self._lead = max(int(positions.max()) - cache.get_seq_length(), 0)
         self._known = known = self._kept.look_up(self._model, form)
         if known.traced is None:
             known.wanted += self._steps + 1
             self.refusal, self._learns = known.refusal, known.wanted >= WORTH_A_TRACE * known.patience
         else:
+            self._storages = known.traced.storages()
             self._runner = runner = self._kept.take(known) or Runner(known.traced)
             runner.open(cache, self._steps + 1)
 
     def _trace(self, form: Form, inputs: Mapping[str, Any], earlier: States, outputs: Any) -> Step:
         runner = Runner(step := Step(form, outputs))
         runner.confirm(self._model, inputs, outputs, earlier, self._steps)
-        self._runner = runner
+        self._runner, self._storages = runner, step.storages()
         return step

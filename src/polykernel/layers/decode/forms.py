@@ -13,6 +13,7 @@ from .cache import Layer, layers_of
 
 TOKENS, POSITIONS, MASK = "input_ids", "position_ids", "attention_mask"
 _CONSTANTS = {bool, int, float, str, type(None)}
+_FOR_THE_LOOP = "tokenizer", "assistant_tokenizer"  # They reach the model too, which does not read them.
 
 
 class Form(NamedTuple):
@@ -43,6 +44,8 @@ def arguments_of(
     """Raises Refusal."""
     found: list[tuple[str, object]] = []
     for name, value in inputs.items():
+        if name in _FOR_THE_LOOP:
+            continue
         if type(value) is Tensor and value.device == device:
             if name == MASK and (value.shape[1:] != (length + 1,) or value.is_floating_point()):
                 raise Refusal("its mask was not one integer for each token")

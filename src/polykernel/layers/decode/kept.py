@@ -18,7 +18,7 @@ from ..._compat.modules import GRADIENT_HOOKS, is_compiled, is_watched
 from ...recognize.formulas import Refusal
 from ..record import Record, record_of, uncounted
 from ..stack.purity import Trace
-from ..stack.snapshot import Names, State, process_settings
+from ..stack.snapshot import Names, State, clear_lists, process_settings
 from .forms import Form
 
 KIND = "decoding"
@@ -35,6 +35,7 @@ class Known:
 
     traced: Any = None
     names: Names | None = None
+    state: State | None = None
     refusal: str | None = None
     wanted: int = 0
     patience: int = 1
@@ -54,7 +55,7 @@ class Kept:
         self.versions, self._lock = (versions := list[_Version]()), threading.Lock()
         self._unknown: dict[Form, Known] = {}  # They count the calls for which no version has anything.
         self._idle = idle = list[tuple[Known, Any]]()
-        self._witnesses = [ref(model, partial(_clear, versions, idle))]  # A state holds the model's children.
+        self._witnesses = [ref(model, partial(clear_lists, versions, idle))]
 
     @classmethod
     def of(cls, model: nn.Module, record: Record) -> "Kept":
@@ -66,7 +67,10 @@ class Kept:
             raise Refusal("a mode or a global hook was in force")
         version = self._version_of(model, form) if any(form in each.forms for each in self.versions) else None
         known = version.forms.get(form) if version else None
-        if known and (not known.names or (known.traced.has_its_memory() and known.names.hold())):
+        if known and (
+            not known.names
+            or (all(each is not None for each in known.traced.storages()) and known.names.hold())
+        ):
             return known
         with self._lock:
             self._unknown = _with(self._unknown, form, known := self._unknown.get(form) or Known())
@@ -93,6 +97,7 @@ class Kept:
         else:
             with python.following():
                 outputs = model(**inputs)
+        known.state = version.state
         known.refusal, known.wanted, known.patience = None, 0, known.patience * _BACK_OFF
         try:
             if python.refusal or not version.state.holds(model):
@@ -105,13 +110,19 @@ class Kept:
             self._unknown.pop(form, None)
             # The graphs and caches go when the weights leave the device, as in `model.cpu()`.
             self._witnesses[1:] = [
-                ref(weight, partial(_clear, self._idle)) for weight in _first_storage(model)
+                ref(weight, partial(clear_lists, self._idle)) for weight in _first_storage(model)
             ]
             version.forms = _with(version.forms, form, known)
             self.versions[:] = [*(each for each in self.versions if each is not version), version][
                 -_MOST_VERSIONS:
             ]
         return outputs
+
+    def still_holds(self, model: nn.Module, known: Known) -> bool:
+        """Within a call."""
+        with self._lock:
+            is_same = known.state is not None and known.state.holds(model)
+        return is_same and known.names is not None and known.names.hold() and not is_watched(nn.Module)
 
     def take(self, known: Known) -> Any:
         """A runner, which serves one thread at a time; or None."""
@@ -137,12 +148,6 @@ class Kept:
 def _first_storage(model: nn.Module) -> list[Any]:
     with subclasses.without_subclass_hooks():
         return [each.untyped_storage() for each in islice(model.parameters(), 1)]
-
-
-def _clear(*lists: Any) -> None:
-    """The last argument is the dead reference."""
-    for each in lists[:-1]:
-        each.clear()
 
 
 def reason_of(error: BaseException) -> str:

@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 from ..._compat import generation
 from ...runtime import backends
 from ..attention.masks import CURRENT
-from ..binding import GENERATION
 from ..decorators import redecorated, with_globals, wrapper_chain
 from ..record import Outcome, Record, record_of
 from . import cuda
+from .callbacks import has_callbacks, is_librarys, is_stock
 from .decoder import Decoder
 from .forms import MASK, POSITIONS, TOKENS, position_limit
 from .kept import KIND, Kept
@@ -26,6 +26,7 @@ _OTHER_MODE = "it was beam search or assisted decoding"
 _UNKNOWN = "this release of transformers, or this model, has a loop that is not known"
 _IN_STEP = "its ranks must take their steps together"
 _SHORT = "it was too short to be worth a capture"
+_MAKE_INPUTS = "prepare_inputs_for_generation", generation.UPDATE
 _STOCK = TOKENS, POSITIONS, MASK
 
 
@@ -54,7 +55,7 @@ def _look_up(cls: type, record: Record, owner: object, name: str, *default: obje
     found = getattr(owner, name, *default)
     if owner is not cls:
         return found
-    if name == generation.LOOP and found.__module__ == GENERATION and generation.is_known_loop(found):
+    if name == generation.LOOP and is_stock(found) and generation.is_known_loop(found):
         return wraps(found)(partial(_sample, found, record))
     _count(record, _UNKNOWN if name == generation.LOOP else _OTHER_MODE)
     return found
@@ -71,12 +72,15 @@ def _count(record: Record, reason: str | None) -> None:
 
 def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given: Any) -> Any:
     config, criteria = given["generation_config"], given["stopping_criteria"]
-    if given.get("synced_gpus") or criteria.max_length is None:
-        _count(record, _IN_STEP if given.get("synced_gpus") else _UNKNOWN)
-        return loop(model, input_ids, **given)
-    decoder = Decoder(
-        model, kept := Kept.of(model, record), steps=criteria.max_length - input_ids.shape[1] - 1
+    is_known = criteria.max_length is not None and all(
+        is_librarys(getattr(model, name)) for name in _MAKE_INPUTS
     )
+    if given.get("synced_gpus") or not is_known:
+        _count(record, _IN_STEP if is_known else _UNKNOWN)
+        return loop(model, input_ids, **given)
+    kept, steps = Kept.of(model, record), criteria.max_length - input_ids.shape[1] - 1
+    callbacks = *given["logits_processor"], *criteria, given.get("streamer")
+    decoder = Decoder(model, kept, steps, has_callbacks=has_callbacks(callbacks))
     stand_in = _Model(model, kept, decoder, _may_look_ahead(model, config))
     check = _StopChecks(stand_in, watched := _Criteria(criteria), given.get("streamer"))
     try:
@@ -118,8 +122,7 @@ class _Model:
         self, model: Any, kept: Kept, decoder: Decoder, may_look_ahead: Callable[[int], bool]
     ) -> None:
         self._model, self._decoder, self._may_look_ahead = model, decoder, may_look_ahead
-        methods = (getattr(model, name) for name in ("prepare_inputs_for_generation", generation.UPDATE))
-        self._is_stock = all(getattr(each, "__module__", None) == GENERATION for each in methods)
+        self._is_stock = all(is_stock(getattr(model, name)) for name in _MAKE_INPUTS)
         self._kept = kept
         self._arguments: dict[str, Any] = {}  # For the next inputs.
         self._skipped: list[Callable[..., Any]] = []
@@ -134,7 +137,7 @@ class _Model:
         before, CURRENT.is_prompt = CURRENT.is_prompt, True
         try:
             method = getattr(self._model, generation.PREFILL)
-            if getattr(method, "__module__", None) != GENERATION:
+            if not is_stock(method):
                 return method(*args, **kwargs)
             return method.__func__(_Reader(self._model, self._kept), *args, **kwargs)
         finally:
@@ -149,6 +152,8 @@ class _Model:
         return kwargs
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **arguments: Any) -> Any:
+        if self._decoder.stops_for_a_change():
+            self._inputs = self._outputs = None
         if self._inputs is None:
             self._arguments = arguments
             self._prepare(input_ids)
@@ -162,10 +167,10 @@ class _Model:
         self._inputs = self._model.prepare_inputs_for_generation(input_ids, **self._arguments)
         self._is_stock &= all(name in _STOCK for name, x in self._inputs.items() if isinstance(x, Tensor))
 
-    def look_ahead(self, input_ids: Tensor, tokens: Tensor) -> None:
-        if not (self._decoder.is_running and self._may_look_ahead(self._decoder.length)):
+    def look_ahead(self, input_ids: Tensor) -> None:
+        if not (self._decoder.is_running and self._may_look_ahead(self._decoder.position)):
             return
-        if self._is_stock and (outputs := self._decoder.advance(tokens)) is not None:
+        if self._is_stock and (outputs := self._decoder.advance(input_ids[:, -1])) is not None:
             self._inputs, self._outputs = {}, outputs
         else:
             self._prepare(input_ids)
@@ -206,7 +211,7 @@ class _StopChecks:
         news = unfinished[None] if self._streamer is None else torch.stack((unfinished, tokens))
         news, wait = cuda.to_host(news)
         if length < self._criteria.max_length:
-            self._model.look_ahead(self._criteria.input_ids, tokens)  # type: ignore[arg-type]
+            self._model.look_ahead(self._criteria.input_ids)  # type: ignore[arg-type]
         wait()
         if self._streamer is not None:
             self._streamer.put(news[1].clone())

@@ -92,8 +92,9 @@ class Program:
                 needed |= used
         self._weights = [each.weight for each in needed if each.weight]
 
-    def has_its_memory(self) -> bool:
-        return all(each() is not None for each in self._weights)
+    def storages(self) -> list[Any]:
+        """Of its weights, to be held while it runs. None stands for one that has gone."""
+        return [each() for each in self._weights]
 
     def outline(self) -> object:
         """All but the shapes of what follows from the inputs."""

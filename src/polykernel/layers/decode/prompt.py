@@ -130,8 +130,8 @@ class _Pass:
         for ours, theirs in zip(found, exact, strict=True):
             require_close(ours, theirs, is_half=form.autocast is not None or exact[1].element_size() < 4)
 
-    def has_its_memory(self) -> bool:
-        return self.program.has_its_memory()
+    def storages(self) -> list[Any]:
+        return self.program.storages()
 
 
 class _Runner:

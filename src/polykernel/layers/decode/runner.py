@@ -31,8 +31,8 @@ class Step:
         self.programs: dict[int | None, Program] = {}
         self.outline: object = None
 
-    def has_its_memory(self) -> bool:
-        return all(each.has_its_memory() for each in [*self.programs.values()])
+    def storages(self) -> list[Any]:
+        return [storage for each in [*self.programs.values()] for storage in each.storages()]
 
 
 class Runner:

@@ -1,8 +1,11 @@
 """Proving that a layer's call only queues work on the device, which a CUDA graph can then repeat."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,6 +18,7 @@ from ...recognize.formulas import Refusal
 from ...runtime.collector import gc_disabled
 
 _OURS = __name__.partition(".")[0]
+_STDLIB = Path(contextlib.__file__).parent
 # Whose names a program may rebind between calls, and who else may run.
 _WATCHED = ("transformers", "peft", "bitsandbytes", "accelerate", "trl")
 _KNOWN = {*_WATCHED, *sys.stdlib_module_names, "torch", "triton", "kernels", _OURS, ""}
@@ -45,12 +49,11 @@ class Trace:
 
     def _note(self, frame: FrameType, event: str, callee: Any) -> None:
         if event == "call":
-            home = frame.f_globals.get("__name__")
+            package = _package_of(frame.f_globals.get("__name__"), frame.f_globals.get("__file__"))
         elif event == "c_call":
-            home = callee.__module__ or type(callee.__self__).__module__
+            package = (callee.__module__ or type(callee.__self__).__module__ or "").partition(".")[0]
         else:
             return
-        package = (home or "").partition(".")[0]
         if package not in _KNOWN and not package.startswith(("namedtuple_", "pybind11")):
             self.refusal = f"it runs code of {package}, which may keep state"
         elif event == "c_call" and callee.__name__ in _READS and isinstance(callee.__self__, Tensor):
@@ -58,6 +61,16 @@ class Trace:
                 self.refusal = f"{callee.__name__} waits for the device"
         elif package in _WATCHED and event == "call":
             self.functions[frame.f_code] = frame.f_globals
+
+
+@cache
+def _package_of(name: str | None, file: str | None) -> str:
+    """A user's own module may have the name of one of Python's, or be called `kernels`."""
+    package, path = (name or "exec").partition(".")[0], Path(file or _STDLIB)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    if package in sys.stdlib_module_names:
+        return package if path.is_relative_to(_STDLIB) and not is_installed else path.name
+    return path.name if package == "kernels" and not is_installed else package
 
 
 def require_capturable(func: Any, tensors: list[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
+from functools import partial
 from itertools import chain, compress
 from operator import attrgetter, is_not
 from types import CodeType, FunctionType, ModuleType
@@ -18,8 +19,8 @@ from ..record import ATTRIBUTE
 
 _VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, Enum)
 _COLLECTIONS = (list, tuple, set, frozenset)
-_OPAQUE = (type, ModuleType, nn.Module)
-_REQUIRES_GRAD, _CODE = attrgetter("requires_grad"), attrgetter("__code__")
+_OPAQUE, _UNHELD = (type, ModuleType), (Tensor, nn.Module)
+_LAYOUT, _CODE = attrgetter("requires_grad", "shape", "dtype"), attrgetter("__code__")
 _MISSING = object()
 
 
@@ -32,6 +33,12 @@ def process_settings(device: torch.device) -> tuple[object, ...]:
         *(torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), backends.forced),
         torch.get_device_module(device).current_stream(device),
     )
+
+
+def clear_lists(*lists: Any) -> None:
+    """A weak reference's callback, whose last argument is that reference."""
+    for each in lists[:-1]:
+        each.clear()
 
 
 def _only_asks_for_gradients(hook: object) -> bool:
@@ -51,17 +58,18 @@ class _Without:
 
 
 class State:
-    """The attributes of a layer and of all that they lead to. It holds no tensor."""
+    """The attributes of a layer and of all that they lead to. It keeps no tensor or module alive."""
 
     def __init__(self, layer: nn.Module, unread: Collection[str] = ()) -> None:
         """`unread` are attributes of the layer itself that its forward never looks at."""
         self._unread = unread
         self._views: list[Iterable[Any]] = []
         self._empty: list[object] = []  # Most containers are, and that is the quickest to check.
-        self._plain: list[Iterable[Any]] = []  # Those with no tensor, whose values may be held.
+        self._plain: list[Iterable[Any]] = []  # Those with no tensor or module, whose values may be held.
         self._homes: list[tuple[dict[str, Any], str]] = []
         self._seen: set[int] = set()
         self._kept: list[object] = []  # So that no other object gets one of the ids.
+        self._modules: list[Any] = [layer]
         with without_subclass_hooks():
             root, *others = layer.modules()
             self._description = [
@@ -73,6 +81,8 @@ class State:
             self._is_tensor = [isinstance(value, Tensor) for value in values]
             self._ids, self._tensors = [*map(id, values)], self._facts(values)
             self._addresses = [table[name].data_ptr() for table, name in self._homes]
+        held = self._views, self._empty, self._plain, self._homes, self._kept, self._values, self._description
+        self._modules = [ref(each, partial(clear_lists, *held)) for each in self._modules]
 
     def _watch(self, table: dict[str, Any], unread: Collection[str] = ()) -> None:
         self._follow(table, _Without(table, unread) if unread else table.values())
@@ -82,7 +92,7 @@ class State:
         if not container:
             self._empty.append(container)
         else:
-            (self._views if any(isinstance(x, Tensor) for x in values) else self._plain).append(values)
+            (self._views if any(isinstance(x, _UNHELD) for x in values) else self._plain).append(values)
 
     def holds(self, layer: nn.Module) -> bool:
         return self.is_untouched() or self.adopt(State(layer, self._unread))
@@ -108,9 +118,9 @@ class State:
             now: list[Any] = [table.get(name) for table, name in self._homes]
             return all(isinstance(x, Tensor) for x in now) and [*map(Tensor.data_ptr, now)] == self._addresses
 
-    def _facts(self, values: list[Any]) -> tuple[list[int], list[bool]]:
+    def _facts(self, values: list[Any]) -> list[list[Any]]:
         tensors = [*compress(values, self._is_tensor)]
-        return [*map(Tensor.data_ptr, tensors)], [*map(_REQUIRES_GRAD, tensors)]
+        return [[*map(fact, tensors)] for fact in (Tensor.data_ptr, Tensor.stride, _LAYOUT)]
 
     def _describe_attributes(self, owner: object, unread: Collection[str] = ()) -> object:
         if id(owner) in self._seen:
@@ -127,6 +137,9 @@ class State:
         if isinstance(value, Tensor):
             facts = id(value), value.data_ptr(), value.shape, value.stride(), value.dtype, value.requires_grad
             return facts, self._describe(vars(value).get("quant_state"))
+        if isinstance(value, nn.Module):
+            self._modules.append(value)
+            return id(value)
         self._kept.append(value)
         if isinstance(value, _VALUES):
             return type(value), value
