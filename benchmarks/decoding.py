@@ -46,7 +46,7 @@ JOBS = {
     "1b": Job(lora.LLAMA_1B, contenders=(OURS, EAGER, COMPILE, BOTH)),
     "1b-batch": Job(lora.LLAMA_1B, rows=8),
     "1b-long": Job(lora.LLAMA_1B, prompt=4096),
-    "8b": Job(lora.LLAMA_8B, contenders=(OURS, EAGER)),
+    "8b": Job(lora.LLAMA_8B),
     "8b-batch": Job(lora.LLAMA_8B, rows=8),
     "8b-long": Job(lora.LLAMA_8B, prompt=4096),
     "qlora": Job(lora.LLAMA_8B, contenders=(OURS, EAGER)),

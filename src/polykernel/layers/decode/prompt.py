@@ -39,7 +39,7 @@ def read_prompt(model: Any, kept: Kept, inputs: Mapping[str, Any]) -> Any:
         known.wanted += 1
         if known.wanted < REPEATS * known.patience:
             return model(**inputs)
-        empty = copy.deepcopy(inputs[key])
+        empty = _copy_of(inputs[key], form.device)
         return kept.learn(
             model, form, known, inputs, partial(_Pass, model, form, rounded | {key: empty}, key)
         )
@@ -146,6 +146,13 @@ class _Runner:
             buffer.copy_(inputs[name])  # type: ignore[index]
         self._graph.replay()
         return self._outputs
+
+
+def _copy_of(cache: Any, device: torch.device) -> Any:
+    """A sliding layer's first write would move its window to the device, which no graph can do."""
+    for layer in (cache := copy.deepcopy(cache)).layers:
+        vars(layer).update({name: x.to(device) for name, x in vars(layer).items() if isinstance(x, Tensor)})
+    return cache
 
 
 def _tensors_of(inputs: Mapping[str, Any]) -> dict[object, Tensor]:
