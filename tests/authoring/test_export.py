@@ -34,6 +34,7 @@ LAYERS = {
 }
 VARIANTS = ["torch-cann", "torch-cpu", "torch-cuda", "torch-npu", "torch-rocm", "torch-xpu"]
 WITHOUT_POLYKERNEL = "import sys; sys.modules['polykernel'] = None\n"
+NOT_EXPORTED = "adamw", "decode_attention", "matvec"  # Their entries in the catalogue are only wrappers.
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_a_destination_passes_gradients_on(kernel, device):
         kernel.silu(x.new_empty(3, 2, 4), x)
 
 
-@pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in (*LAYERS, "adamw")])
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in (*LAYERS, *NOT_EXPORTED)])
 def test_every_other_operator_of_the_catalogue(kernel, device, name):
     """Backward too, for which some import further modules."""
     call = first_call(replace(entry := CATALOGUE[name], function=getattr(kernel, name)), device)

@@ -186,6 +186,7 @@ def test_generate_from_prompts_padded_on_the_left(native_device):
 
 
 @pytest.mark.parametrize("how", ["model", "layers", "forwards", "wrapped layers"])
+@pytest.mark.slow
 def test_compiled_models_and_layers(native_device, how):
     torch.compiler.reset()
     model, untouched = twins(causal_lm("llama"), native_device)

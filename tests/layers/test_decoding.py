@@ -257,6 +257,15 @@ def test_a_criterion_may_edit_the_last_token(place):
     assert counts(models[0], "decoding") == (1, 0)
 
 
+def test_a_call_that_goes_on_beyond_its_length(place):
+    class Later(transformers.MaxLengthCriteria):
+        def __call__(self, ids, *args, **kwargs):
+            return super().__call__(ids[:, :-30], *args, **kwargs)
+
+    assert_agree(models := twins(place), stopping_criteria=[Later(25)])
+    assert counts(models[0], "decoding") == (1, 0)
+
+
 def test_inputs_of_the_users_own_making(place):
     for model in (models := twins(place)):
 

@@ -143,6 +143,7 @@ def test_the_decoder_gives_the_tokens_of_generate_and_uses_its_cache():
     assert lengths == [5, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_compiled_layers_share_their_graphs(run, monkeypatch):
     graphs = []
     backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731

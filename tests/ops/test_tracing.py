@@ -172,6 +172,7 @@ def test_checkpointing(native_device, reentrant):
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo")
+@pytest.mark.slow
 def test_compiled_autograd_of_eager_calls(native_device):
     def gradients(context):
         leaves = accuracy.leaves(args, needs=[0, 1])

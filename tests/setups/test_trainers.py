@@ -187,6 +187,7 @@ def test_code_round_a_trainers_model_sees_the_pads(native_device, tmp_path, way)
     assert way != "PEFT alone" or entry(ours, "padding").calls == STEPS * ACCUMULATED
 
 
+@pytest.mark.slow
 def test_a_compiling_trainer_compiles_below_the_head(native_device, seen, tmp_path):
     eager, _ = twin_trainers(tmp_path, native_device)
     expected, counts = trained(eager), torch._dynamo.utils.counters["stats"]

@@ -17,6 +17,7 @@ from setups.training import assert_near
 
 import polykernel
 from polykernel.layers.trainers import chunked_head
+from support.graphs import decoding_on
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerator")
 with_chunked_head = pytest.mark.skipif(not HAS_CHUNKED_HEAD, reason="this release has no fused_lm_head")
@@ -60,6 +61,7 @@ def test_a_run_agrees(native_device, seen, tmp_path, name, lora):
 
 @with_chunked_head
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
+@pytest.mark.slow
 def test_padded_batches_run_as_graphs(graph_device, tmp_path, name):
     """An untrained policy gets no filler, so that it rounds as its reference does."""
     options = {"lora": True, "gradient_accumulation_steps": 4, "bf16": graph_device.type != "cpu"}
@@ -242,6 +244,7 @@ def test_the_example(native_device, tmp_path, monkeypatch, capsys, method):
 
 
 @with_chunked_head
+@pytest.mark.slow
 def test_the_benchmark(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     options = "--tiny --steps 1 --contenders polykernel trl --jobs sft"
@@ -251,3 +254,29 @@ def test_the_benchmark(tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "benchmarks" / "finetuning.py"))["main"]()
     ours, stock = json.loads(output.read_bytes())["sft"].values()
     assert ours["loss"] == pytest.approx(stock["loss"], rel=1e-3) and ours["tokens_per_second"] > 0
+
+
+@with_chunked_head
+@pytest.mark.slow
+def test_grpos_rollouts_are_traced_once(native_device, tmp_path):
+    """TRL turns checkpointing off and on round each, which leaves new hooks on the embedding."""
+    options = {"max_completion_length": 20, "max_steps": 3, "generation_kwargs": {"min_new_tokens": 20}}
+    ours, theirs = (trainer_of("GRPO", tmp_path, native_device, lora=True, **options) for _ in range(2))
+    with decoding_on(native_device):
+        assert_same_run(polykernel.kernelize(ours), theirs)
+    assert entry(ours, "decoding").calls >= 3 and not entry(ours, "decoding").fallbacks
+    assert (
+        len(ours.model.base_model.model._polykernel.resources["decoding"].versions) <= 2
+    )  # And evaluation's.
+
+
+@pytest.mark.slow
+def test_the_decoding_benchmark(native_device, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    options = "--tiny --jobs 1b-batch --contenders polykernel"
+    monkeypatch.setattr(
+        "sys.argv", ["decoding.py", str(output := tmp_path / "results.json"), *options.split()]
+    )
+    with decoding_on(native_device):
+        runpy.run_path(str(ROOT / "benchmarks" / "decoding.py"))["main"]()
+    assert json.loads(output.read_bytes())["1b-batch"]["polykernel"]["replayed"] == 6

@@ -74,7 +74,7 @@ def test_a_shared_or_unknown_file_runs_everything(path):
         ([f"{OPS}/clamped/kernels.cpp"], {"clamped", "neon"}),
         ([f"{OPS}/clamped/reference.py", "docs/models.md"], {"clamped", "neon", "core"}),
         ([f"{OPS}/clamped/kernels.sycl"], {"clamped", "intel"}),
-        ([f"{OPS}/rope/triton.py"], {"rope", "normed_rope", "projection"}),
+        ([f"{OPS}/rope/triton.py"], {"rope", "normed_rope", "projection", "decode_attention"}),
         (["examples/kernels/softcap-sycl/build.toml", "tests/cpu/replay.cpp"], {"intel", "kernels", "neon"}),
     ],
 )

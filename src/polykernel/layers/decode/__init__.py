@@ -1,3 +1,3 @@
 """`generate` with each token's step as one CUDA graph. The loop and the sampling stay transformers'."""
 
-from .loop import generate
+from .entry import generate

@@ -58,7 +58,9 @@ def sliding_states(cache: Any) -> States:
 
 
 def capacity_for(length: int, steps: int) -> int:
-    return rounded(length + min(steps, max(LEAST_ROOM, length // 2)))
+    """A criterion of the user's may let a call go on beyond its `steps`."""
+    room = max(LEAST_ROOM, length // 2)
+    return rounded(length + (min(steps, room) if steps > 0 else room))
 
 
 class StaticCache:

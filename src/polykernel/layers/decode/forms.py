@@ -12,6 +12,7 @@ from ..attention.recognition import is_dynamic_cache
 from .cache import Layer, layers_of
 
 TOKENS, POSITIONS, MASK = "input_ids", "position_ids", "attention_mask"
+NOT_DYNAMIC = "its cache was not a DynamicCache"
 _CONSTANTS = {bool, int, float, str, type(None)}
 _FOR_THE_LOOP = "tokenizer", "assistant_tokenizer"  # They reach the model too, which does not read them.
 
@@ -27,7 +28,7 @@ def form_of(inputs: Mapping[str, Any]) -> tuple[Form, Any]:
     """With the call's cache. Raises Refusal."""
     caches, tokens = [*filter(is_dynamic_cache, inputs.values())], inputs.get(TOKENS)
     if len(caches) != 1:
-        raise Refusal("its cache was not a DynamicCache")
+        raise Refusal(NOT_DYNAMIC)
     if type(tokens) is not Tensor or tokens.shape[1:] != (1,):
         raise Refusal("its step had more than one token in each row")
     if any(value for name, value in inputs.items() if name.startswith("output_")):

@@ -1,94 +1,33 @@
-"""transformers' own `generate`, as a copy whose loop finds stand-ins for the model and the stop check."""
+"""transformers' own sampling loop, as a copy that finds stand-ins for the model and the stop check."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, wraps
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._compat import generation
-from ...runtime import backends
 from ..attention.masks import CURRENT
-from ..decorators import redecorated, with_globals, wrapper_chain
-from ..record import Outcome, Record, record_of
+from ..decorators import with_globals
 from . import cuda
-from .callbacks import has_callbacks, is_librarys, is_stock
+from .callbacks import is_stock
 from .decoder import Decoder
 from .forms import MASK, POSITIONS, TOKENS, position_limit
-from .kept import KIND, Kept
+from .kept import Kept
 from .prompt import read_prompt
 
-_ENTRY = Outcome(KIND, True, "for greedy search and sampling in generate")
-_OTHER_MODE = "it was beam search or assisted decoding"
-_UNKNOWN = "this release of transformers, or this model, has a loop that is not known"
-_IN_STEP = "its ranks must take their steps together"
-_SHORT = "it was too short to be worth a capture"
-_MAKE_INPUTS = "prepare_inputs_for_generation", generation.UPDATE
+MAKE_INPUTS = "prepare_inputs_for_generation", generation.UPDATE
 _STOCK = TOKENS, POSITIONS, MASK
 
 
-def generate(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    theirs, record = type(model).generate, record_of(model)
-    if not is_compiling() and record is not None and _is_wanted(model, record):
-        try:
-            inner = wrapper_chain(theirs)[-1]
-        except LookupError:
-            _count(record, _UNKNOWN)
-        else:  # It takes its loop from the model's class, so no attribute of the instance could stand in.
-            theirs = redecorated(
-                theirs, with_globals(inner, {"getattr": partial(_look_up, type(model), record)})
-            )
-    return theirs(model, *args, **kwargs)
-
-
-def _is_wanted(model: Any, record: Record) -> bool:
-    if os.environ.get("POLYKERNEL_CUDA_GRAPHS") == "0" or backends.forced == "reference":
-        return False
-    is_mapped = record.request and any(map(record.request.why_not_built_in, ("attention", "linear")))
-    return cuda.has_graphs(model.device) and not is_mapped
-
-
-def _look_up(cls: type, record: Record, owner: object, name: str, *default: object) -> Any:
-    found = getattr(owner, name, *default)
-    if owner is not cls:
-        return found
-    if name == generation.LOOP and is_stock(found) and generation.is_known_loop(found):
-        return wraps(found)(partial(_sample, found, record))
-    _count(record, _UNKNOWN if name == generation.LOOP else _OTHER_MODE)
-    return found
-
-
-def _count(record: Record, reason: str | None) -> None:
-    record.add(_ENTRY)
-    if reason is None:
-        record.calls[KIND] += 1
-    else:
-        reasons = record.fallbacks.setdefault(KIND, {})
-        reasons[reason] = reasons.get(reason, 0) + 1
-
-
-def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given: Any) -> Any:
-    config, criteria = given["generation_config"], given["stopping_criteria"]
-    is_known = criteria.max_length is not None and all(
-        is_librarys(getattr(model, name)) for name in _MAKE_INPUTS
-    )
-    if given.get("synced_gpus") or not is_known:
-        _count(record, _IN_STEP if is_known else _UNKNOWN)
-        return loop(model, input_ids, **given)
-    kept, steps = Kept.of(model, record), criteria.max_length - input_ids.shape[1] - 1
-    callbacks = *given["logits_processor"], *criteria, given.get("streamer")
-    decoder = Decoder(model, kept, steps, has_callbacks=has_callbacks(callbacks))
-    stand_in = _Model(model, kept, decoder, _may_look_ahead(model, config))
-    check = _StopChecks(stand_in, watched := _Criteria(criteria), given.get("streamer"))
-    try:
-        copy = with_globals(loop, dict.fromkeys(generation.STOP_CHECKS, check))
-        return copy(stand_in, input_ids, **given | {"stopping_criteria": watched})
-    finally:
-        decoder.close(is_returned=config.return_dict_in_generate)
-        _count(record, decoder.refusal or (None if decoder.has_replayed else _SHORT))
+def run_loop(
+    loop: Any, model: Any, kept: Kept, decoder: Decoder, input_ids: Tensor, given: Mapping[str, Any]
+) -> Any:
+    stand_in = _Model(model, kept, decoder, _may_look_ahead(model, given["generation_config"]))
+    checks = _StopChecks(stand_in, criteria := _Criteria(given["stopping_criteria"]), given.get("streamer"))
+    copy = with_globals(loop, dict.fromkeys(generation.STOP_CHECKS, checks))
+    return copy(stand_in, input_ids, **{**given, "stopping_criteria": criteria})
 
 
 def _may_look_ahead(model: Any, config: Any) -> Callable[[int], bool]:
@@ -122,7 +61,7 @@ class _Model:
         self, model: Any, kept: Kept, decoder: Decoder, may_look_ahead: Callable[[int], bool]
     ) -> None:
         self._model, self._decoder, self._may_look_ahead = model, decoder, may_look_ahead
-        self._is_stock = all(is_stock(getattr(model, name)) for name in _MAKE_INPUTS)
+        self._is_stock = all(is_stock(getattr(model, name)) for name in MAKE_INPUTS)
         self._kept = kept
         self._arguments: dict[str, Any] = {}  # For the next inputs.
         self._skipped: list[Callable[..., Any]] = []

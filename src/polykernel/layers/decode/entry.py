@@ -1,0 +1,91 @@
+"""transformers' own `generate`, as a copy that finds our loop; and the report's count of its calls."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial, wraps
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..._compat import generation
+from ...runtime import backends
+from ..attention.recognition import is_dynamic_cache
+from ..decorators import redecorated, with_globals, wrapper_chain
+from ..record import Outcome, Record, record_of
+from . import cuda
+from .callbacks import has_callbacks, is_librarys, is_stock
+from .decoder import Decoder
+from .forms import NOT_DYNAMIC
+from .kept import KIND, Kept
+from .loop import MAKE_INPUTS, run_loop
+
+_ENTRY = Outcome(KIND, True, "for greedy search and sampling in generate")
+_OTHER_MODE = "it was beam search or assisted decoding"
+_UNKNOWN = "this release of transformers, or this model, has a loop that is not known"
+_IN_STEP = "its ranks must take their steps together"
+_SHORT = "it was too short to be worth a capture"
+
+
+def generate(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    theirs, record = type(model).generate, record_of(model)
+    if not is_compiling() and record is not None and _is_wanted(model, record):
+        try:
+            inner = wrapper_chain(theirs)[-1]
+        except LookupError:
+            _count(record, _UNKNOWN)
+        else:  # It takes its loop from the model's class, so no attribute of the instance could stand in.
+            theirs = redecorated(
+                theirs, with_globals(inner, {"getattr": partial(_look_up, type(model), record)})
+            )
+    return theirs(model, *args, **kwargs)
+
+
+def _is_wanted(model: Any, record: Record) -> bool:
+    if os.environ.get("POLYKERNEL_CUDA_GRAPHS") == "0" or backends.forced == "reference":
+        return False
+    is_mapped = record.request and any(map(record.request.why_not_built_in, ("attention", "linear")))
+    return cuda.has_graphs(model.device) and not is_mapped
+
+
+def _look_up(cls: type, record: Record, owner: object, name: str, *default: object) -> Any:
+    found = getattr(owner, name, *default)
+    if owner is not cls:
+        return found
+    if name == generation.LOOP and is_stock(found) and generation.is_known_loop(found):
+        return wraps(found)(partial(_sample, found, record))
+    _count(record, _UNKNOWN if name == generation.LOOP else _OTHER_MODE)
+    return found
+
+
+def _count(record: Record, reason: str | None) -> None:
+    record.add(_ENTRY)
+    if reason is None:
+        record.calls[KIND] += 1
+    else:
+        reasons = record.fallbacks.setdefault(KIND, {})
+        reasons[reason] = reasons.get(reason, 0) + 1
+
+
+def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given: Any) -> Any:
+    if reason := _obstacle(model, given):
+        _count(record, reason)
+        return loop(model, input_ids, **given)
+    criteria, kept = given["stopping_criteria"], Kept.of(model, record)
+    callbacks = *given["logits_processor"], *criteria, given.get("streamer")
+    steps = criteria.max_length - input_ids.shape[1] - 1
+    decoder = Decoder(model, kept, steps, has_callbacks=has_callbacks(callbacks))
+    try:
+        return run_loop(loop, model, kept, decoder, input_ids, given)
+    finally:
+        decoder.close(is_returned=given["generation_config"].return_dict_in_generate)
+        _count(record, decoder.refusal or (None if decoder.has_replayed else _SHORT))
+
+
+def _obstacle(model: Any, given: Mapping[str, Any]) -> str | None:
+    if given.get("synced_gpus"):
+        return _IN_STEP
+    if not any(map(is_dynamic_cache, given.values())):
+        return NOT_DYNAMIC
+    has_known_inputs = all(is_librarys(getattr(model, name)) for name in MAKE_INPUTS)
+    return None if has_known_inputs and given["stopping_criteria"].max_length is not None else _UNKNOWN
