@@ -14,6 +14,7 @@ UNLIKE = [
     "qwen2_moe",
     "gpt_neox",
     "cohere2",
+    "dory",
     "llava (ImageTextToText)",
 ]
 

@@ -108,11 +108,20 @@ class _Pass:
         ):
             raise Refusal("it gives more than logits, keys and values")
 
+        kinds = [*map(type, inputs[key].layers)]
+
         def results(of: Any) -> list[Tensor]:
+            if [*map(type, of[self.cache_key].layers)] != kinds:
+                raise Refusal("it changes its cache's layers")
             return [of.logits, *(x for each in of[self.cache_key].layers for x in (each.keys, each.values))]
 
+        def call() -> list[Tensor]:
+            if (traced := model(**inputs))[self.cache_key] is not inputs[key]:
+                raise Refusal("it makes a cache of its own")
+            return results(traced)
+
         with plainly():
-            self.program: Program = trace(lambda: results(model(**inputs)), _tensors_of(inputs))
+            self.program: Program = trace(call, _tensors_of(inputs))
         exact, runner, length = (
             results(outputs),
             _Runner(self, inputs),
