@@ -156,8 +156,7 @@ def count_fallback(module: Any, kind: str, reason: str) -> None:
     if is_dynamo_compiling():
         _note_compiled(type(module))
     elif (record := module.__dict__.get("_polykernel")) is not None:
-        reasons = record.fallbacks.setdefault(kind, {})
-        reasons[reason] = reasons.get(reason, 0) + 1
+        record.count_fallback(kind, reason)
 
 
 def latest_fallbacks(module: Any) -> dict[str, str]:

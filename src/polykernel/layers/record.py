@@ -64,6 +64,10 @@ class Record(Stored):
         recipe = self.recipe if isinstance(self.recipe, tuple) else ()
         self.recipe = recipe if wrapper in recipe else (*recipe, wrapper)
 
+    def count_fallback(self, kind: str, reason: str) -> None:
+        reasons = self.fallbacks.setdefault(kind, {})
+        reasons[reason] = reasons.get(reason, 0) + 1
+
     def total(self, kind: str) -> int:
         return self.calls.get(kind, 0) + sum(self.fallbacks.get(kind, {}).values())
 

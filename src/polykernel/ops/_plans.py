@@ -129,7 +129,8 @@ class _Inputs:
     def __init__(self, args: Sequence[Any], scalars: int, backend: str | None) -> None:
         # Aliases keep two arguments apart that are one tensor in this call.
         self.args: list[Any] = [
-            Scalar(i) if scalars >> i & 1 else _map(Tensor.detach, arg) for i, arg in enumerate(args)
+            Scalar(i) if scalars >> i & 1 else mapped(Tensor.detach, Tensor, arg)
+            for i, arg in enumerate(args)
         ]
         lists = [i for i, arg in enumerate(args) if isinstance(arg, (list, tuple)) and [*tensors_in(arg)]]
         slots = [*self.args, *(item for index in lists for item in self.args[index])]
@@ -139,14 +140,14 @@ class _Inputs:
 
     def buffers(self, args: Any) -> Any:
         try:
-            return _map(lambda tensor: self.known[id(tensor)], args)
+            return mapped(lambda tensor: self.known[id(tensor)], Tensor, args)
         except KeyError:
             raise TypeError("an operator with no fake may launch only on its arguments and results") from None
 
 
-def _map(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
+def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    if isinstance(value, kind):
         return change(value)
     if isinstance(value, (list, tuple)):
-        return getattr(value, "_make", type(value))(_map(change, item) for item in value)
+        return getattr(value, "_make", type(value))(mapped(change, kind, item) for item in value)
     return value

@@ -152,8 +152,7 @@ class Plan:
 
     def contiguous(self, buffer: Buffer) -> Buffer:
         """An input in row-major order with no gaps, copied only if it must be."""
-        axes = zip(buffer.shape, buffer.strides, contiguous_strides(buffer.shape), strict=True)
-        if all(stride == wanted for size, stride, wanted in axes if size > 1):
+        if is_row_major(buffer.shape, buffer.strides):
             return buffer
         return self._copy(buffer, range(len(buffer.shape)))
 
@@ -227,6 +226,12 @@ def resolved(scalars: Sequence[object], tensors: Sequence[Any]) -> list[object]:
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """With no gaps."""
+    axes = zip(shape, strides, contiguous_strides(shape), strict=True)
+    return all(stride == wanted for size, stride, wanted in axes if size > 1)
 
 
 def vector_width(buffers: Sequence[Buffer | None], multiples: Sequence[int]) -> int:

@@ -1,6 +1,5 @@
 """transformers' own `generate`, as a copy that finds our loop; and the report's count of its calls."""
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import partial, wraps
 from typing import Any
@@ -13,6 +12,7 @@ from ...runtime import backends
 from ..attention.recognition import is_dynamic_cache
 from ..decorators import redecorated, with_globals, wrapper_chain
 from ..record import Outcome, Record, record_of
+from ..stack.cuda import is_turned_off
 from . import cuda
 from .callbacks import has_callbacks, is_librarys, is_stock
 from .decoder import Decoder
@@ -42,7 +42,7 @@ def generate(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _is_wanted(model: Any, record: Record) -> bool:
-    if os.environ.get("POLYKERNEL_CUDA_GRAPHS") == "0" or backends.forced == "reference":
+    if is_turned_off() or backends.forced == "reference":
         return False
     is_mapped = record.request and any(map(record.request.why_not_built_in, ("attention", "linear")))
     return cuda.has_graphs(model.device) and not is_mapped
@@ -63,8 +63,7 @@ def _count(record: Record, reason: str | None) -> None:
     if reason is None:
         record.calls[KIND] += 1
     else:
-        reasons = record.fallbacks.setdefault(KIND, {})
-        reasons[reason] = reasons.get(reason, 0) + 1
+        record.count_fallback(KIND, reason)
 
 
 def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given: Any) -> Any:

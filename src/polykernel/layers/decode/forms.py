@@ -9,11 +9,11 @@ from torch import Tensor
 from ...ops._context import autocast_dtype
 from ...recognize.formulas import Refusal
 from ..attention.recognition import is_dynamic_cache
+from ..stack.calls import CONSTANTS
 from .cache import Layer, layers_of
 
 TOKENS, POSITIONS, MASK = "input_ids", "position_ids", "attention_mask"
 NOT_DYNAMIC = "its cache was not a DynamicCache"
-_CONSTANTS = {bool, int, float, str, type(None)}
 _FOR_THE_LOOP = "tokenizer", "assistant_tokenizer"  # They reach the model too, which does not read them.
 
 
@@ -51,11 +51,16 @@ def arguments_of(
             if name == MASK and (value.shape[1:] != (length + 1,) or value.is_floating_point()):
                 raise Refusal("its mask was not one integer for each token")
             found.append((name, (value.shape[:1] if name == MASK else value.shape, value.dtype)))
-        elif value is cache or type(value) in _CONSTANTS:
+        elif value is cache or type(value) in CONSTANTS:
             found.append((name, type(cache) if value is cache else value))
         else:
             raise Refusal(f"its step had a {type(value).__name__} as {name}")
     return (*found,)
+
+
+def name_of_cache(named: Mapping[str, Any]) -> str:
+    """Among a call's inputs or outputs. Releases of transformers differ in it."""
+    return next((name for name, value in named.items() if is_dynamic_cache(value)), "")
 
 
 def position_limit(config: Any) -> float:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops._plans import mapped
 from ...ops.decode_attention import decode_attention
-from ...runtime.plan import contiguous_strides
+from ...runtime.plan import contiguous_strides, is_row_major
 
 
 @dataclass(eq=False)
@@ -42,8 +43,7 @@ class Operand:
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
-        return all(stride == wanted for size, stride, wanted in axes if size > 1)
+        return is_row_major(self.shape, self.strides)
 
     def viewed(self, *shape: int) -> "Operand":
         """Of a contiguous one."""
@@ -68,14 +68,6 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(each)
     else:
         yield value
-
-
-def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, (list, tuple)):
-        return getattr(value, "_make", type(value))([mapped(change, kind, each) for each in value])
-    return value
 
 
 class Program:

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ...ops._context import autocast_dtype
 from ...recognize.formulas import Refusal
-from ..attention.recognition import is_dynamic_cache
 from ..buckets import REPEATS
 from . import cuda
 from .cache import layers_of
 from .confirming import require_close
-from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of, position_limit
+from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of, name_of_cache, position_limit
 from .kept import Kept
 from .program import Program, plainly
 from .tracing import trace
@@ -30,12 +29,12 @@ def read_prompt(model: Any, kept: Kept, inputs: Mapping[str, Any]) -> Any:
     try:
         form, rounded, key = _form_of(inputs, position_limit(model.config))
         known = kept.look_up(model, form)
-        if known.traced is not None:
-            runner = kept.take(known) or _Runner(known.traced, rounded)
+        if (traced := known.traced) is not None:  # Read once, since another thread may be tracing it.
+            runner = kept.take(known) or _Runner(traced, rounded)
             logits, *states = runner.run(rounded)
     except (Refusal, torch.OutOfMemoryError):
         return model(**inputs)
-    if known.traced is None:
+    if traced is None:
         known.wanted += 1
         if known.wanted < REPEATS * known.patience:
             return model(**inputs)
@@ -46,14 +45,14 @@ def read_prompt(model: Any, kept: Kept, inputs: Mapping[str, Any]) -> Any:
     length = inputs[TOKENS].shape[1]
     for index, (keys, values) in enumerate(zip(states[::2], states[1::2], strict=True)):
         inputs[key].update(keys[:, :, :length], values[:, :, :length], index)
-    outputs = known.traced.output_type(logits=logits.clone(), **{known.traced.cache_key: inputs[key]})
+    outputs = traced.output_type(logits=logits.clone(), **{traced.cache_key: inputs[key]})
     kept.put_back(known, runner)
     return outputs
 
 
 def _form_of(inputs: Mapping[str, Any], limit: float) -> tuple[Form, dict[str, Any], str]:
     """With the inputs rounded up, and the name of their cache. Raises Refusal."""
-    key, tokens = next((name for name, x in inputs.items() if is_dynamic_cache(x)), ""), inputs.get(TOKENS)
+    key, tokens = name_of_cache(inputs), inputs.get(TOKENS)
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
     if (
         not key
@@ -63,9 +62,8 @@ def _form_of(inputs: Mapping[str, Any], limit: float) -> tuple[Form, dict[str, A
     ):
         raise Refusal("it has other inputs")
     (rows, length), cache = tokens.shape, inputs[key]
-    size = max(
-        1 << length.bit_length(), _FEWEST_TOKENS // rows
-    )  # There is always filler, for the trace to try.
+    # There is always filler, for the trace to try.
+    size = max(1 << length.bit_length(), _FEWEST_TOKENS // rows)
     windows = [getattr(each, "sliding_window", None) or size + 1 for each in cache.layers]
     if (
         size > limit
@@ -102,7 +100,7 @@ class _Pass:
 
     def __init__(self, model: Any, form: Form, inputs: Mapping[str, Any], key: str, outputs: Any) -> None:
         self.output_type, self.device = type(outputs), form.device
-        self.cache_key = next((name for name, x in outputs.items() if is_dynamic_cache(x)), "")
+        self.cache_key = name_of_cache(outputs)
         if {*outputs} != {"logits", self.cache_key} or not all(
             layers_of(outputs[self.cache_key], form.device)
         ):

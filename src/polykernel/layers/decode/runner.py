@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ...recognize.formulas import Refusal
-from ..attention.recognition import is_dynamic_cache
 from . import cuda
 from .cache import LEAST_ROOM, States, StaticCache, capacity_for
 from .confirming import require_close
-from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of
+from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of, name_of_cache
 from .fusion import fused
 from .program import Program, plainly
 from .stand_ins import POSITION, SLOTS, call_on
@@ -27,7 +26,7 @@ class Step:
 
     def __init__(self, form: Form, outputs: Any) -> None:
         self.form, self.output_type = form, type(outputs)
-        self.cache_key = next((name for name, value in outputs.items() if is_dynamic_cache(value)), "")
+        self.cache_key = name_of_cache(outputs)
         self.programs: dict[int | None, Program] = {}
         self.outline: object = None
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..._compat.modes import TorchDispatchMode, argument_of, written_by
 from ..._compat.subclasses import without_subclass_hooks
-from ...ops._plans import tensors_in
+from ...ops._plans import mapped, tensors_in
 from ...recognize.formulas import Refusal
 from ..lazy import Lazy
 from ..stack.purity import require_capturable
-from .program import Memory, Node, Operand, Program, leaves, mapped
+from .program import Memory, Node, Operand, Program, leaves
 
 _CHANGES_MEMORY = ("set_", "resize_", "resize_as_", "_lazy_clone")
 

@@ -13,7 +13,7 @@ from ...recognize.formulas import Refusal
 from ..attention import layout as masks
 from ..attention.masks import Mask, Meaning, meaning_of
 
-_CONSTANTS = {bool, int, float, str, type(None)}
+CONSTANTS = {bool, int, float, str, type(None)}
 _FOR_THE_LOSS = "num_items_in_batch", "shift_labels"  # transformers passes them through its layers unread.
 
 
@@ -81,7 +81,7 @@ def emptied(value: Any, tensors: list[Tensor]) -> Any:
     meaning = meaning_of(value)
     if meaning and isinstance(mask := meaning.layout, masks.Layout) and mask.is_one_document_a_row:
         return Documents(emptied(_bounds(value), tensors), mask.shape, mask.sees, mask.dtype)
-    if kind not in _CONSTANTS:
+    if kind not in CONSTANTS:
         raise Refusal(f"a layer's call had a {kind.__name__}")
     return value
 

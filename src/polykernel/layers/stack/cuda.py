@@ -1,5 +1,6 @@
 """What CUDA graphs need of the device."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 _LASTING: list[Any] = []  # Graphs that keep the workspaces' pool alive, and are never replayed.
+
+
+def is_turned_off() -> bool:
+    return os.environ.get("POLYKERNEL_CUDA_GRAPHS") == "0"
 
 
 def has_graphs(device: torch.device) -> bool:

@@ -1,6 +1,5 @@
 """When a list of layers runs as CUDA graphs: once a call repeats, and the device is waiting for the host."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -166,7 +165,7 @@ class _Call:
             record.add(_ENTRY)
             record.latest_fallbacks.pop(KIND, None)
             if self.refusal and kept.graphs:
-                self._count(self.refusal)
+                record.count_fallback(KIND, self.refusal)
             elif self.refusal:
                 record.latest_fallbacks[KIND] = self.refusal
             return
@@ -175,14 +174,10 @@ class _Call:
             record.calls[KIND] += 1
             home.repeats, home.misses = 0, max(home.misses - 1, 0)
         elif kept.graphs:
-            self._count(_CHANGED)
+            record.count_fallback(KIND, _CHANGED)
             # A layer has changed for good, or a bucket's filler is wasted.
             if home and home.graphs and (self.graphs or home is not kept.exact):
                 home.miss()
-
-    def _count(self, reason: str) -> None:
-        reasons = self.record.fallbacks.setdefault(KIND, {})
-        reasons[reason] = reasons.get(reason, 0) + 1
 
     def _note_wait(self) -> None:
         if (wanted := self.wanted) is None or (self.graphs and self.home is self.kept.exact):
@@ -226,7 +221,7 @@ _CURRENT = _Current()
 @contextmanager
 def with_graphs(record: Record, layers: Sequence[nn.Module]) -> Iterator[None]:
     is_alone = threading.current_thread() is threading.main_thread() and not saved_tensors_hooks(False)
-    is_wanted = os.environ.get("POLYKERNEL_CUDA_GRAPHS") != "0" and not subclasses.MISSING
+    is_wanted = not (cuda.is_turned_off() or subclasses.MISSING)
     call = _Call(record, layers) if is_alone and is_wanted and not torch.is_anomaly_enabled() else None
     before, _CURRENT.call = _CURRENT.call, call
     try:
