@@ -17,7 +17,7 @@ import polykernel
 from polykernel.layers import buckets
 from polykernel.layers.attention.layout import Layout
 from polykernel.layers.attention.packing import Packing
-from polykernel.layers.stack import cuda
+from polykernel.layers.stack import capture, cuda
 from polykernel.ops.attention.documents import Visibility
 
 
@@ -110,6 +110,17 @@ def test_several_buckets_share_their_memory_in_any_order(graph_device, monkeypat
     batches = (21, 8, 9), (6, 9, 8), (4, 5, 2), (9, 12, 7)
     assert_agree(models, lambda model: sum(i * loss_of(model, *each) for i, each in enumerate(batches, 1)))
     assert counts(models[0], "cuda_graph")[0] == before + 4
+
+
+def test_a_further_bucket_rehearses_one_layer(graph_device, monkeypatch):
+    monkeypatch.setattr(cuda, "has_room_to_grow", lambda *_: True)
+    train(models := twins(graph_device), *WARM_UP)
+    rehearsed, rehearse = [], capture._rehearse
+    monkeypatch.setattr(
+        capture, "_rehearse", lambda slot, *rest: rehearsed.append(1) or rehearse(slot, *rest)
+    )
+    train(models, *[(20, 9, 7)] * 4)
+    assert captured(models[0]) == [32, 48] and len(rehearsed) == 1
 
 
 def test_a_larger_batch_gets_their_memory_if_it_needs_it(graph_device):

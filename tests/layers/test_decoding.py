@@ -107,6 +107,14 @@ def test_a_layer_is_five_kernels(place, model_type, options):
     assert [node.function for node in programs(models[0])[0].nodes[-11:]] == [*layer, *layer, matvec]
 
 
+def test_most_steps_skip_the_making_of_their_inputs(place, monkeypatch):
+    assert_agree(models := twins(place))
+    launches, launch = [], runner.Runner.launch
+    monkeypatch.setattr(runner.Runner, "launch", lambda *args: launches.append(1) or launch(*args))
+    assert_agree(models)
+    assert len(launches) == 2  # The first step, and the one at which the cache grows.
+
+
 def test_the_kernels_of_every_backend(device, monkeypatch):
     monkeypatch.setattr(Trace, "_note", lambda *_: None)  # Triton's interpreter runs NumPy.
     with decoding_on(device):

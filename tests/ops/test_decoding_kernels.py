@@ -5,6 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from polykernel.hardware import target
+from polykernel.measure.dry_run import META, planned_for
 from polykernel.ops.catalogue import Maker
 from polykernel.ops.decode_attention import NO_ROTARY, decode_attention
 from polykernel.ops.decode_attention import reference as attention
@@ -67,6 +69,19 @@ def test_overlapping_changes_no_bit(gpu, rows, dtype, width, dim, capacity):
     for _ in range(20):
         graph.replay()
         assert result.equal(alone)
+
+
+@pytest.mark.parametrize(("chip", "has_pdl"), [("sm_90", True), ("sm_80", False), ("gfx942", False)])
+def test_every_launch_overlaps_where_the_chip_can(chip, has_pdl, monkeypatch):
+    launching = pytest.importorskip("polykernel.runtime.triton_launch")
+    monkeypatch.setattr(launching, "interpreting", lambda: False)
+    make = Maker(torch.device("cpu"), torch.bfloat16)
+    make.device = META
+    launching.recorded_launches.clear()
+    with planned_for(target(chip), "meta"):
+        layers(make, 2, 512, 64, 256)(matvec, decode_attention, True, make.dtype)()
+    found = {(each.constants["PDL"], "launch_pdl" in each.options) for each in launching.recorded_launches}
+    assert found == {(has_pdl, has_pdl)}
 
 
 @settings(max_examples=10)
