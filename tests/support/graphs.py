@@ -10,7 +10,9 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from polykernel.layers import buckets
 from polykernel.layers.attention import calls
+from polykernel.layers.decode import cache
 from polykernel.layers.decode import cuda as decoding
 from polykernel.layers.stack import capture, cuda
 
@@ -113,3 +115,14 @@ def decoding_on(device):
         mock.patch.object(decoding, "Graph", Rerun),
     ):
         yield
+
+
+@pytest.fixture
+def place(native_device, monkeypatch):
+    """A device that captures, with caches so small that they grow in each call."""
+    monkeypatch.setattr(buckets, "LEAST_STEP", 16)
+    monkeypatch.setattr(cache, "LEAST_ROOM", 8)
+    with decoding_on(native_device):
+        if not decoding.has_graphs(native_device):
+            pytest.skip("needs CUDA graphs")
+        yield native_device
