@@ -34,7 +34,8 @@ LAYERS = {
 }
 VARIANTS = ["torch-cann", "torch-cpu", "torch-cuda", "torch-npu", "torch-rocm", "torch-xpu"]
 WITHOUT_POLYKERNEL = "import sys; sys.modules['polykernel'] = None\n"
-NOT_EXPORTED = "adamw", "decode_attention", "matvec"  # Their entries in the catalogue are only wrappers.
+# Their entries in the catalogue are only wrappers.
+NOT_EXPORTED = "adamw", "decode_attention", "expert_matvec", "matvec", "sample_tokens"
 
 
 @pytest.fixture

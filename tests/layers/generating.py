@@ -58,6 +58,6 @@ def assert_agree(models, **options):
 
 
 def programs(model):
-    versions = model._polykernel.resources["decoding"].versions
+    versions = getattr(model, "get_base_model", lambda: model)()._polykernel.resources["decoding"].versions
     steps = (known.traced for version in versions for known in version.forms.values())
     return [program for step in steps for program in getattr(step, "programs", {}).values()]

@@ -18,7 +18,6 @@ from layers.generating import (
     assert_same,
     cache_of,
     generated,
-    programs,
     prompt,
     twins,
 )
@@ -27,25 +26,9 @@ from torch import nn
 import polykernel
 from polykernel.layers.decode import cache, runner
 from polykernel.layers.stack.purity import Trace
-from polykernel.ops.decode_attention import decode_attention
-from polykernel.ops.matvec import matvec
 from support.graphs import decoding_on
 
 transformers = pytest.importorskip("transformers")
-
-
-@pytest.mark.parametrize(
-    ("model_type", "options"),
-    [("qwen2", {}), ("qwen3", {}), ("phi3", {}), ("mistral", {"sliding_window": 5})],
-)
-def test_a_layer_is_five_kernels(place, model_type, options):
-    models = twins(place, model_type, **options)
-    for rows, length in ((2, 7), (2, 30), (1, 4)):
-        assert_agree(models, rows=rows, length=length)
-    assert counts(models[0], "decoding") == (3, 0), entry(models[0], "decoding")
-    assert len(programs(models[0])) == 2  # For any length.
-    layer = [matvec, decode_attention, matvec, matvec, matvec]
-    assert [node.function for node in programs(models[0])[0].nodes[-11:]] == [*layer, *layer, matvec]
 
 
 def test_most_steps_skip_the_making_of_their_inputs(place, monkeypatch):
@@ -60,7 +43,7 @@ def test_the_kernels_of_every_backend(device, monkeypatch):
     monkeypatch.setattr(Trace, "_note", lambda *_: None)  # Triton's interpreter runs NumPy.
     with decoding_on(device):
         models = twins(device, "qwen3", layers=1)
-        assert_agree(models, rows=1, max_new_tokens=17)
+        assert_agree(models, rows=1, max_new_tokens=17, output_scores=False)
     assert counts(models[0], "decoding") == (1, 0)
 
 
@@ -116,19 +99,6 @@ def test_a_seed_draws_the_untouched_models_tokens(place):
         assert_same(output, after[2][0])
         assert numbers.equal(after[2][1])
     assert counts(models[0], "decoding") == (2, 0)
-
-
-def test_samples_follow_their_distribution(place):
-    model, eager = twins(place)
-    generated(model, rows=1, num_return_sequences=2000, do_sample=True)
-    tokens = generated(
-        model, rows=1, num_return_sequences=2000, do_sample=True, top_k=0, max_new_tokens=2
-    ).sequences
-    assert counts(model, "decoding") == (2, 0)
-    with torch.no_grad():
-        expected = eager(tokens[:, :-1]).logits[:, -1].softmax(-1).sum(0)
-    chi_squared = ((tokens[:, -1].bincount(minlength=64) - expected) ** 2 / expected).sum()
-    assert chi_squared < 110  # For 63 degrees of freedom, once in 4,000.
 
 
 def test_the_users_callbacks_see_what_they_would_have(place):

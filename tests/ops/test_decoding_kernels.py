@@ -10,13 +10,13 @@ from polykernel.measure.dry_run import META, planned_for
 from polykernel.ops.catalogue import Maker
 from polykernel.ops.decode_attention import NO_ROTARY, decode_attention
 from polykernel.ops.decode_attention import reference as attention
-from polykernel.ops.matvec import matvec
+from polykernel.ops.matvec import NO_NORM, Arguments, matvec
 from polykernel.ops.matvec import reference as products
 
 EXACT = products.matvec, attention.decode_attention
 
 
-def layers(make, rows, width, dim, capacity):
+def layers(make, rows, width, dim, capacity, has_adapters=False):
     """Gives three Llama layers as a function of the two operators, whether they overlap, and the dtype."""
     shapes = (
         (width, width),
@@ -36,12 +36,19 @@ def layers(make, rows, width, dim, capacity):
         rotary = NO_ROTARY._replace(cos=cos, sin=sin)
 
         def linear(x, weights, residual=None, norm=None, gate=""):
-            return product(x, weights, [], residual, norm, 1e-6, 0.0, "llama", gate, overlaps)
+            call = Arguments(x, weights, dtype, dtype, residual=residual, gate=gate, overlaps=overlaps)
+            if has_adapters:
+                downs, ups = (
+                    [each[:8] for each in weights],
+                    [each.view(-1)[: 8 * len(each)].view(-1, 8) for each in weights],
+                )
+                call = call._replace(downs=downs, ups=ups, scalings=[2.0] * len(weights))
+            return product(*call._replace(norm=NO_NORM._replace(weight=norm, eps=1e-6)))
 
         def run(x=start):
             for cache in zip(held[::2], held[1::2], strict=True):
                 token = (each.view(rows, -1, dim) for each in linear(x, w[:3], norm=scale))
-                mixed = attend(*token, *cache, position, real, 0, dim**-0.5, dtype, rotary, overlaps)
+                mixed = attend(*token, *cache, position, real, None, 0, dim**-0.5, dtype, rotary, overlaps)
                 (x,) = linear(mixed.reshape(rows, -1), w[3:4], x)
                 (x,) = linear(*linear(x, w[4:6], norm=scale, gate="silu"), w[6:], x)
             return x
@@ -51,12 +58,12 @@ def layers(make, rows, width, dim, capacity):
     return prepared
 
 
-@pytest.mark.parametrize("rows", [1, 2, 11])
+@pytest.mark.parametrize(("rows", "has_adapters"), [(1, False), (1, True), (2, True), (11, False)])
 @pytest.mark.parametrize(
     ("dtype", "width", "dim", "capacity"), [(torch.float32, 32, 8, 32), (torch.bfloat16, 3072, 128, 1500)]
 )
-def test_overlapping_changes_no_bit(gpu, rows, dtype, width, dim, capacity):
-    prepared = layers(Maker(gpu, dtype), rows, width, dim, capacity)
+def test_overlapping_changes_no_bit(gpu, rows, has_adapters, dtype, width, dim, capacity):
+    prepared = layers(Maker(gpu, dtype), rows, width, dim, capacity, has_adapters)
     exact, eager = (prepared(*EXACT, False, each)() for each in (torch.float64, dtype))
     alone, overlapping = (
         prepared(matvec, decode_attention, False, dtype)(),
@@ -94,7 +101,7 @@ def test_attention_sees_the_last_tokens_of_a_ring(device, capacity, position, wi
         for each in range(position):
             ring[:, :, each % capacity] = whole[:, :, each]
     token, now = (x[:, :, -1] for x in (q, keys, values)), torch.tensor([position], device=device)
-    found = decode_attention(*token, *rings, now, None, window, 0.3, torch.float32, NO_ROTARY, False)
+    found = decode_attention(*token, *rings, now, None, None, window, 0.3, torch.float32, NO_ROTARY, False)
     seen = min(window or capacity, capacity)
     scores = (0.3 * q @ keys[:, :, -seen:].mT).softmax(-1)
     torch.testing.assert_close(found, (scores @ values[:, :, -seen:])[:, :, 0])
@@ -104,4 +111,4 @@ def test_attention_sees_the_last_tokens_of_a_ring(device, capacity, position, wi
 def test_a_weight_of_another_width_raises(native_device):
     make = Maker(native_device, torch.float32)
     with pytest.raises(ValueError, match="weights must have shape"):
-        matvec(make(1, 8), [make(4, 9)], [], None, None, 0.0, 0.0, "llama", "", False)
+        matvec(*Arguments(make(1, 8), [make(4, 9)], make.dtype, make.dtype))

@@ -14,6 +14,11 @@ def is_known_loop(loop: Any) -> bool:
     return not PUBLIC_ONLY and {UPDATE, "prepare_inputs_for_generation", "__call__", *STOP_CHECKS} <= {*names}
 
 
+def pad_of(config: object) -> Any:
+    """The tensor that the loop pads finished rows with, or None."""
+    return getattr(config, "_pad_token_tensor", None)
+
+
 def was_passed_in(cache: object) -> bool:
     return bool(getattr(cache, _PASSED_IN, False))
 

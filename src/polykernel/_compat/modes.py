@@ -119,7 +119,7 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return [each for each in found if each is not None]
 
 
-def argument_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
-    """In a dispatch mode, the one of that name if it was given."""
-    names = [each.name for each in operator._schema.arguments]
-    return dict(zip(names, args, strict=False)).get(name, kwargs.get(name))
+def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """As a dispatch mode gets them, with the defaults filled in."""
+    defaults = {each.name: each.default_value for each in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)

@@ -62,6 +62,13 @@ class DecodeTiles:
     whole_row: MatvecTile | None = None
     """For a width that only this one takes in one load."""
     few_rows: MatvecTile = MatvecTile(rows=16, cols=32, depth=64, stages=2, warps=2)
+    thin_height: int = 256
+    """With up to so many outputs, as an adapter or a router has, each row of inputs has its own programs."""
+    one_packed_row: MatvecTile = MatvecTile(rows=1, cols=2, depth=2048, stages=1, warps=4)
+    """For 4-bit weights."""
+    few_packed_rows: MatvecTile = MatvecTile(rows=16, cols=16, depth=128, stages=1, warps=4)
+    shuffles: bool = False
+    """Whether codes are looked up across a warp's lanes, in NVIDIA's assembly."""
     attention: GemmTile = GemmTile(rows=16, cols=16, depth=128, stages=1, warps=8)
     """Query heads, and tokens for a head of that `depth`."""
     head_bytes: int = 512
@@ -159,6 +166,9 @@ INTERPRETER = Chip(
     decode=DecodeTiles(
         one_row=MatvecTile(1, 8, 64, 1, 1),
         few_rows=MatvecTile(16, 16, 64, 1, 1, splits=2),
+        thin_height=4,
+        one_packed_row=MatvecTile(1, 8, 128, 1, 1),
+        few_packed_rows=MatvecTile(16, 16, 128, 1, 1, splits=2),
         attention=GemmTile(16, 16, 128, 1, 1),
     ),
     gemm_tile=GemmTile(rows=4, cols=64, depth=32, stages=2, warps=4),

@@ -12,6 +12,7 @@ from .tiling import ceil_power_of_two, footprint, plan_tiles
 COMPUTE_BYTES = 4  # Kernels widen what they load to fp32.
 ACCESS_BYTES = 16
 SMALLEST_SIDE, SMALLEST_PACKED_SIDE = 16, 32  # Of a GEMM tile: tl.dot's minimum, and an MX block.
+PACKED_DEPTH = 128  # The longest block of 4-bit weights that `matvec` takes.
 MAX_TILE_SPAN = 2**30  # Offsets inside a tile are 32-bit; only its base is 64-bit.
 
 
@@ -136,23 +137,36 @@ def plan_adapter(chip: Chip, rank: int, kernel: str, *, has_mask: bool = False) 
     return replace(gemm, depth=depth, rows=rows, cols=gemm.cols // 2)
 
 
-def plan_matvec(chip: Chip, *, rows: int, width: int, element_bytes: int, matrices: int) -> MatvecTile:
+def plan_matvec(
+    chip: Chip, *, rows: int, width: int, height: int, element_bytes: int, matrices: int, is_packed: bool
+) -> MatvecTile:
     """A program has as many bytes of weights in flight, whatever their dtype and the number of matrices."""
-    if rows == 1:
-        gemm, whole = chip.decode.one_row, chip.decode.whole_row
-        gemm = whole if whole and gemm.depth < width <= whole.depth else gemm
-        depth = min(gemm.depth, ceil_power_of_two(width))
-        cols = min(gemm.cols * gemm.depth // depth // (matrices * element_bytes // 2), SMALLEST_SIDE)
-        return replace(gemm, cols=max(cols, 1), depth=depth)
-    gemm = chip.decode.few_rows
-    depth = max(SMALLEST_SIDE, gemm.depth // (element_bytes // 2) ** 2 // matrices)
-    splits = gemm.splits if element_bytes < COMPUTE_BYTES else 1  # Only tensor cores have products to spare.
-    return replace(
-        gemm,
-        rows=gemm.rows if rows <= gemm.rows and splits > 1 else SMALLEST_SIDE,
-        depth=depth,
-        splits=splits,
-    )
+    tiles = chip.decode
+    if rows > 1 and height > tiles.thin_height:
+        gemm = tiles.few_packed_rows if is_packed else tiles.few_rows
+        depth = max(
+            PACKED_DEPTH if is_packed else SMALLEST_SIDE, gemm.depth // (element_bytes // 2) ** 2 // matrices
+        )
+        splits = (
+            gemm.splits if element_bytes < COMPUTE_BYTES else 1
+        )  # Only tensor cores have products to spare.
+        rows = gemm.rows if rows <= gemm.rows and splits > 1 else SMALLEST_SIDE
+        return replace(gemm, rows=rows, depth=depth, splits=splits)
+    if is_packed:
+        gemm = tiles.one_packed_row
+        while gemm.warps > 1 and -width % gemm.depth > width // 6:  # Lanes past the end take as long.
+            gemm = replace(gemm, depth=gemm.depth // 2, warps=gemm.warps // 2)
+        return replace(gemm, cols=max(gemm.cols // matrices, 1))
+    gemm, whole = tiles.one_row, tiles.whole_row
+    gemm = whole if whole and gemm.depth < width <= whole.depth else gemm
+    if height <= tiles.thin_height:  # It is bound by latency, so a program takes all that it can of one row.
+        gemm = whole if whole and gemm.depth < width else gemm
+        return replace(
+            gemm, cols=1, depth=min(gemm.cols * gemm.depth // matrices // 2, ceil_power_of_two(width))
+        )
+    depth = min(gemm.depth, ceil_power_of_two(width))
+    cols = min(gemm.cols * gemm.depth // depth // (matrices * element_bytes // 2), SMALLEST_SIDE)
+    return replace(gemm, cols=max(cols, 1), depth=depth)
 
 
 def plan_decode_attention(chip: Chip, *, dim: int, element_bytes: int) -> GemmTile:

@@ -156,6 +156,10 @@ class Plan:
             return buffer
         return self._copy(buffer, range(len(buffer.shape)))
 
+    def aligned(self, buffer: Buffer) -> Buffer:
+        """A contiguous input at an address that allows the widest loads, copied only if it must be."""
+        return buffer if buffer.aligned else self._copy(buffer, range(len(buffer.shape)))
+
     def rows(self, buffer: Buffer, order: Sequence[int] | None = None) -> Rows:
         """A buffer as rows, copied only if no single stride describes them.
 

@@ -7,10 +7,8 @@ compiled kernel with raw addresses, where `_compat` knows how.
 import ctypes
 import inspect
 import struct
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ import triton.language as tl
 from .._compat.compiled_kernels import CompiledKernel, is_known_version, takes_option
 from ..hardware import Tile, describe
 from .backends import interpreting
+from .driver import cuda_driver
 from .plan import Blocks, Buffer, DriverLaunch, Plan, Scalar, Step, places, resolved
 
 SCALAR_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
@@ -148,7 +147,7 @@ def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
     bits = [int.from_bytes(struct.pack(f"<{f}", n), "little") for n, f in zip(fixed, formats, strict=True)]
     return DriverLaunch(
         step,
-        _launch_kernel_address(),
+        ctypes.cast(cuda_driver().cuLaunchKernel, ctypes.c_void_p).value or 0,
         compiled.handle(),
         launch.grid,
         threads=32 * compiled.warps,
@@ -161,12 +160,6 @@ def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
         current_stream=compiled.current_stream,
         is_hooked=compiled.is_hooked,
     )
-
-
-@cache
-def _launch_kernel_address() -> int:
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    return ctypes.cast(driver.cuLaunchKernel, ctypes.c_void_p).value or 0
 
 
 class _MockTensor:

@@ -1,8 +1,6 @@
 """A CUDA graph through the driver. torch's own locks the generator, which another thread may sample from."""
 
 import ctypes
-import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +12,15 @@ import torch
 from torch import Tensor
 
 from ..._compat import pools
+from ..._compat.captures import capturing
 from ...recognize.formulas import Refusal
+from ...runtime.driver import cuda_driver
 from ..stack import cuda
 from .program import Program
 
 _RELAXED = 2  # The mode of capture in which the allocator may call cudaMalloc.
 _SPARE_POOLS = 2  # torch frees a released pool only when memory runs out, so a new graph takes an old one.
-_CAPTURING = threading.Lock()
+_NON_BLOCKING = 1
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -29,9 +29,22 @@ def has_graphs(device: torch.device) -> bool:
 
 def to_host(x: Tensor) -> tuple[Tensor, Callable[[], object]]:
     """A copy, and what waits for it but not for any later work."""
-    if x.is_cpu:
-        return x, lambda: None
-    return x.to("cpu", non_blocking=True), torch.cuda.current_stream(x.device).record_event().synchronize
+    return x.to("cpu", non_blocking=True), waiting_for(x.device)
+
+
+def waiting_for(device: torch.device) -> Callable[[], object]:
+    """What waits for the work so far."""
+    return (
+        (lambda: None)
+        if device.type == "cpu"
+        else torch.cuda.current_stream(device).record_event().synchronize
+    )
+
+
+def shared_with_host(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Integers in the host's memory, and as the device sees them. A copy would hold up the next step."""
+    x = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
+    return x, x if device.type == "cpu" else cuda.borrowed(x, device)
 
 
 class Graph:
@@ -50,7 +63,7 @@ class Graph:
         _destroy(self._executable)
         stream, graph = self._stream, ctypes.c_void_p()
         handle = ctypes.c_void_p(stream.cuda_stream)
-        with _CAPTURING, torch.cuda.stream(stream):
+        with capturing(), torch.cuda.stream(stream):
             # A thread's first call of cuBLAS makes its workspaces, whose addresses a graph holds.
             with self._workspaces.allocating():
                 x = torch.empty(16, 16, dtype=torch.float32, device=self._device)
@@ -64,12 +77,12 @@ class Graph:
                 except RuntimeError as error:
                     raise Refusal(f"its capture failed with {str(error).splitlines()[0]}") from None
                 finally:
-                    status = _driver().cuStreamEndCapture(handle, ctypes.byref(graph))
+                    status = cuda_driver().cuStreamEndCapture(handle, ctypes.byref(graph))
         try:
             _check("cuStreamEndCapture", status)
             _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_ulonglong(0))
         finally:
-            _driver().cuGraphDestroy(graph)
+            cuda_driver().cuGraphDestroy(graph)
         return outputs
 
     def replay(self) -> None:
@@ -103,7 +116,13 @@ class _Pool:
 @cache
 def _side_of(stream: Any) -> tuple[Any, _Pool, deque[_Pool]]:
     """For the graphs that replay on it: the stream of their capture, cuBLAS's workspaces, and spare pools."""
-    return torch.cuda.Stream(stream.device), _Pool(stream.device), deque(maxlen=_SPARE_POOLS)
+    # torch hands its streams out in turn, and the work of another user of this one would be captured.
+    _call("cuStreamCreate", ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING)
+    return (
+        torch.cuda.ExternalStream(handle.value or 0, stream.device),
+        _Pool(stream.device),
+        deque(maxlen=_SPARE_POOLS),
+    )
 
 
 def _retire(executable: ctypes.c_void_p, pool: _Pool, spare: deque[_Pool]) -> None:
@@ -111,13 +130,8 @@ def _retire(executable: ctypes.c_void_p, pool: _Pool, spare: deque[_Pool]) -> No
     spare.append(pool)
 
 
-@cache
-def _driver() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
 def _call(name: str, *args: Any) -> None:
-    _check(name, getattr(_driver(), name)(*args))
+    _check(name, getattr(cuda_driver(), name)(*args))
 
 
 def _check(name: str, status: int) -> None:
@@ -127,5 +141,5 @@ def _check(name: str, status: int) -> None:
 
 def _destroy(executable: ctypes.c_void_p) -> None:
     if executable.value:
-        _driver().cuGraphExecDestroy(executable)
+        cuda_driver().cuGraphExecDestroy(executable)
     executable.value = None

@@ -36,6 +36,15 @@ class Decoder:
         """The next step's highest."""
         return self._runner.cache.length + self._lead if self._runner else 0
 
+    @property
+    def moving_inputs(self) -> list[Any]:
+        return self._runner.moving_inputs if self._runner else []
+
+    @property
+    def room(self) -> int:
+        """The steps until the cache must grow."""
+        return self._runner.cache.capacity - self._runner.cache.length if self._runner else 0
+
     def stops_for_a_change(self) -> bool:
         """Whether the user's code has changed the model since the latest step."""
         if not (self._runner and self._has_callbacks) or self._kept.still_holds(self._model, self._known):
@@ -65,7 +74,7 @@ class Decoder:
         """None if the model must run this step. The outputs may be left unused."""
         return self._runner and self._attempt(self._runner.launch, self._model, inputs)
 
-    def advance(self, tokens: Tensor) -> Any:
+    def advance(self, tokens: Tensor | None) -> Any:
         return self._runner and self._attempt(self._runner.advance, tokens)
 
     def close(self, *, is_returned: bool) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import generation
+from ...runtime import KERNEL_DTYPES
 from ..attention.masks import CURRENT
 from ..decorators import with_globals
 from . import cuda
@@ -16,6 +17,7 @@ from .decoder import Decoder
 from .forms import MASK, POSITIONS, TOKENS, position_limit
 from .kept import Kept
 from .prompt import read_prompt
+from .sampler import Options, Sampler, options_of
 
 MAKE_INPUTS = "prepare_inputs_for_generation", generation.UPDATE
 _STOCK = TOKENS, POSITIONS, MASK
@@ -25,7 +27,9 @@ def run_loop(
     loop: Any, model: Any, kept: Kept, decoder: Decoder, input_ids: Tensor, given: Mapping[str, Any]
 ) -> Any:
     stand_in = _Model(model, kept, decoder, _may_look_ahead(model, given["generation_config"]))
-    checks = _StopChecks(stand_in, criteria := _Criteria(given["stopping_criteria"]), given.get("streamer"))
+    lists = given["logits_processor"], given["stopping_criteria"]
+    options = options_of(*lists, given["generation_config"], input_ids)
+    checks = _StopChecks(stand_in, criteria := _Criteria(lists[1]), given.get("streamer"), options)
     copy = with_globals(loop, dict.fromkeys(generation.STOP_CHECKS, checks))
     return copy(stand_in, input_ids, **{**given, "stopping_criteria": criteria})
 
@@ -64,7 +68,8 @@ class _Model:
         self._is_stock = all(is_stock(getattr(model, name)) for name in MAKE_INPUTS)
         self._kept = kept
         self._arguments: dict[str, Any] = {}  # For the next inputs.
-        self._skipped: list[Callable[..., Any]] = []
+        self._catch_up: Any = None
+        self._skipped = 0  # Updates of the arguments.
         self._inputs: Any = None  # Of the step that has been launched ahead.
         self._outputs: Any = None
 
@@ -85,24 +90,27 @@ class _Model:
     def _update(self, outputs: Any, kwargs: dict[str, Any], **options: Any) -> Any:
         update = partial(getattr(self._model, generation.UPDATE), outputs, kwargs, **options)
         if self._is_stock and self._decoder.is_running:  # It updates in place, and can catch up in one call.
-            self._skipped.append(update)
+            self._catch_up, self._skipped = update, self._skipped + 1
             return kwargs
         self._arguments.update(kwargs := update())
         return kwargs
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **arguments: Any) -> Any:
-        if self._decoder.stops_for_a_change():
-            self._inputs = self._outputs = None
+        self._drop_if_changed()
         if self._inputs is None:
             self._arguments = arguments
             self._prepare(input_ids)
         inputs, self._inputs = self._inputs, None
         return inputs
 
+    def _drop_if_changed(self) -> None:
+        if self._decoder.stops_for_a_change():
+            self._inputs = self._outputs = None
+
     def _prepare(self, input_ids: Tensor) -> None:
         if self._skipped:
-            self._arguments.update(self._skipped[-1](num_new_tokens=len(self._skipped)))
-            self._skipped.clear()
+            self._arguments.update(self._catch_up(num_new_tokens=self._skipped))
+            self._skipped = 0
         self._inputs = self._model.prepare_inputs_for_generation(input_ids, **self._arguments)
         self._is_stock &= all(name in _STOCK for name, x in self._inputs.items() if isinstance(x, Tensor))
 
@@ -114,6 +122,44 @@ class _Model:
         else:
             self._prepare(input_ids)
             self._outputs = self._decoder.launch({**self._inputs, "return_dict": True})
+
+    def run_on(
+        self, options: Options, input_ids: Tensor, unfinished: Tensor, max_length: int, streamer: Any
+    ) -> bool:
+        """Take steps without the loop for as long as they need nothing of it. True if all rows have ended.
+
+        The loop's own `input_ids` and `unfinished` change in place, so that it can go on from there.
+        """
+        decoder, left = self._decoder, max_length - input_ids.shape[1]
+        if not (self._is_stock and self._catch_up and self._outputs is not None):
+            return False
+        logits, inputs = self._outputs.logits[:, -1], decoder.moving_inputs
+        if inputs[0].dtype != torch.int64 or logits.dtype not in KERNEL_DTYPES:
+            return False
+        sampler = Sampler(options, input_ids, unfinished, logits, inputs, min(left, decoder.room))
+        is_watched, has_ended = streamer is not None or options.ends is not None, False
+        try:
+            while not has_ended:
+                self._drop_if_changed()
+                if self._outputs is None:
+                    break
+                decoder.step({}, self._outputs)
+                self._inputs = self._outputs = None
+                sampler.launch()
+                self._skipped, left = self._skipped + 1, left - 1
+                wait = cuda.waiting_for(logits.device) if is_watched else None
+                if left and self._may_look_ahead(decoder.position):
+                    self._outputs = decoder.advance(None)
+                if wait:
+                    wait()
+                    tokens, goes_on = sampler.latest()
+                    has_ended = not any(goes_on.tolist())
+                    if streamer is not None:
+                        streamer.put(tokens.clone())
+            input_ids.data = torch.cat((input_ids, sampler.tokens()), 1)
+        finally:
+            cuda.waiting_for(logits.device)()  # The allocator does not know that the device uses the log.
+        return has_ended or not left
 
     def __call__(self, **inputs: Any) -> Any:
         outputs, self._outputs = self._outputs, None
@@ -135,8 +181,8 @@ class _Criteria(list[Any]):
 class _StopChecks:
     """It stands for transformers' classes. The host learns of each token while the device makes the next."""
 
-    def __init__(self, model: _Model, criteria: _Criteria, streamer: Any) -> None:
-        self._model, self._criteria, self._streamer = model, criteria, streamer
+    def __init__(self, model: _Model, criteria: _Criteria, streamer: Any, options: Options | None) -> None:
+        self._model, self._criteria, self._streamer, self._options = model, criteria, streamer, options
 
     def is_supported(self, *_: Any, **__: Any) -> bool:
         return False
@@ -149,9 +195,14 @@ class _StopChecks:
     def _check(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
         news = unfinished[None] if self._streamer is None else torch.stack((unfinished, tokens))
         news, wait = cuda.to_host(news)
+        input_ids: Any = self._criteria.input_ids
         if length < self._criteria.max_length:
-            self._model.look_ahead(self._criteria.input_ids)  # type: ignore[arg-type]
+            self._model.look_ahead(input_ids)
         wait()
         if self._streamer is not None:
             self._streamer.put(news[1].clone())
-        return not any(news[0].tolist())
+        if (has_ended := not any(news[0].tolist())) or self._options is None:
+            return has_ended
+        return self._model.run_on(
+            self._options, input_ids, unfinished, self._criteria.max_length, self._streamer
+        )

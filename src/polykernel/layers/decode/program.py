@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._compat.modes import arguments_by_name
 from ...ops._plans import mapped
 from ...ops.decode_attention import decode_attention
 from ...runtime.plan import contiguous_strides, is_row_major
@@ -60,6 +61,10 @@ class Node(NamedTuple):
     @property
     def operands(self) -> Iterator[Operand]:
         return (each for each in leaves((*self.args, *self.kwargs.values())) if type(each) is Operand)
+
+    def named_arguments(self) -> dict[str, Any]:
+        """Of a torch operator, with its defaults."""
+        return arguments_by_name(self.function, self.args, self.kwargs)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -92,18 +92,25 @@ class Runner:
         self._outputs = step.output_type(logits=self._logits, **{step.cache_key: cache.source})
         return self._outputs
 
-    def advance(self, tokens: Tensor) -> Any:
-        """The step after the latest, at the next position. None if it needs all its inputs."""
+    def advance(self, tokens: Tensor | None) -> Any:
+        """The step after the latest. None if it needs all its inputs. Without `tokens`, those are ready."""
         if self._outputs is None or self.cache.length == self.cache.capacity:
             return None
-        self._buffers[TOKENS].copy_(tokens[:, None])
-        for name in (POSITION, POSITIONS):
-            if name in self._buffers:
-                self._buffers[name].add_(1)
+        if tokens is not None:
+            given, *positions = self.moving_inputs
+            given.copy_(tokens[:, None])
+            for each in positions:
+                if each is not None:
+                    each.add_(1)
         if MASK in self._buffers and self._fill is not None:
             self._buffers[MASK][:, self.cache.length] = 1
         self._graph.replay()
         return self._outputs
+
+    @property
+    def moving_inputs(self) -> list[Any]:
+        """The tokens, the position and any position ids."""
+        return [self._buffers.get(name) for name in (TOKENS, POSITION, POSITIONS)]
 
     def close(self, *, gives_back: bool) -> None:
         try:

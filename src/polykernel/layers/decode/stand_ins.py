@@ -19,6 +19,7 @@ from ..attention.recognition import rule_of
 from ..lazy import Lazy
 from .cache import StaticCache
 from .forms import MASK
+from .sinks import sinks_of
 
 POSITION, SLOTS = "(position)", "(slots)"
 _OWN_MASK = "its mask is not a causal or sliding one from transformers' mask interface"
@@ -139,13 +140,24 @@ class _Mask(AttendingMask):
 
     def attend(self, module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         (owner, q, k, v, *_), options = args, {name: x for name, x in kwargs.items() if name != MASK}
-        if why_not_sdpa(function, self.dtype, options) or not _are_plain(owner, q, k, v):
+        if not _are_plain(owner, q, k, v):
+            return function(*args, **kwargs)
+        scale = q.shape[3] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
+        sinks = sinks_of(function, owner, q, v, scale, options) if self.dtype.is_floating_point else None
+        if sinks is None and why_not_sdpa(function, self.dtype, options):
             return function(*args, **kwargs)
         (layer := k.layer).is_written = True
         window = min(filter(None, (self.window, layer.window)), default=0)
-        scale = q.shape[3] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
         tensors = *(x[:, :, 0] for x in (q, *layer.token)), *layer.pair, layer.position, self.attention_mask
-        arguments: tuple[Any, ...] = *tensors, window, scale, autocast_dtype(q) or q.dtype, NO_ROTARY, True
+        arguments: tuple[Any, ...] = (
+            *tensors,
+            sinks,
+            window,
+            scale,
+            autocast_dtype(q) or q.dtype,
+            NO_ROTARY,
+            True,
+        )
         return decode_attention(*arguments)[:, None], None
 
 

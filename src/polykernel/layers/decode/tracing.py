@@ -7,7 +7,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ..._compat.modes import TorchDispatchMode, argument_of, written_by
+from ..._compat.modes import TorchDispatchMode, arguments_by_name, written_by
 from ..._compat.subclasses import without_subclass_hooks
 from ...ops._plans import mapped, tensors_in
 from ...recognize.formulas import Refusal
@@ -83,7 +83,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             self._assign(args[0], Memory(constant=args[0].untyped_storage()))
         if name in _CHANGES_MEMORY:
             raise Refusal(f"its step calls {name}")
-        draws = argument_of(func, args, kwargs, "dropout_p") if "attention" in name else True
+        draws = arguments_by_name(func, args, kwargs).get("dropout_p") if "attention" in name else True
         if torch.Tag.nondeterministic_seeded in func.tags and draws:
             raise Refusal("its step draws random numbers, as dropout does")
         memories = [self.operand(each).memory for each in tensors]

@@ -12,8 +12,6 @@ from ...ops.nf4 import GROUP, unpack
 from ...runtime import KERNEL_DTYPES, backends
 
 BLOCKS = frozenset(2**power for power in range(5, 13))
-_UNKNOWN: Any = object()
-# For each format, the values of its codes. None where bitsandbytes must unpack it.
 _tables: dict[tuple[object, ...], Tensor | None] = {}
 
 
@@ -33,14 +31,24 @@ class QuantizedWeight(NamedTuple):
         """The dense matrix, in new memory and outside autograd."""
         if dtype is not self.dtype and (self.dtype is not torch.float32 or dtype not in KERNEL_DTYPES):
             return self.to(self.dtype).to(dtype)  # As bitsandbytes' is rounded before autocast sees it.
-        tensors = self.tensors
-        key = tensors[0].device, backends.forced, dtype, self.kind, self.block, len(tensors)
-        if (table := _tables.get(key, _UNKNOWN)) is _UNKNOWN:
-            table = None
-            if CAN_ISOLATE and not _is_capturing(tensors[0]):  # The comparison waits for the device.
-                with isolated():
-                    table = _tables[key] = _confirmed_table(self, dtype)
+        table = table_for(self.tensors[0].device, self.kind, self.block, len(self.tensors) > 2, dtype)
         return _by_library(self, dtype) if table is None else _by_kernel(self, table, dtype)
+
+
+def table_for(
+    device: torch.device, kind: str, block: int, is_nested: bool, dtype: torch.dtype
+) -> Tensor | None:
+    """The values of a format's codes. None where bitsandbytes must unpack it."""
+    key = device, backends.forced, kind, block, is_nested, dtype
+    # The comparison waits for the device.
+    if (
+        key not in _tables
+        and CAN_ISOLATE
+        and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    ):
+        with isolated():
+            _tables[key] = _confirmed_table(device, kind, block, is_nested, dtype)
+    return _tables.get(key)
 
 
 def is_4bit(layer: object) -> bool:
@@ -130,9 +138,10 @@ def _by_library(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     return dense.reshape(weight.shape)  # It transposes a matrix of one byte.
 
 
-def _confirmed_table(like: QuantizedWeight, dtype: torch.dtype) -> Tensor | None:
+def _confirmed_table(
+    device: torch.device, kind: str, block: int, is_nested: bool, dtype: torch.dtype
+) -> Tensor | None:
     """The values that bitsandbytes gives the codes on this device, if the kernel then gives its bits."""
-    device = like.tensors[0].device
     if backends.choose_backend(device, [dtype], unpack.name).backend != "triton":
         return None
     generator = torch.Generator().manual_seed(0)
@@ -146,13 +155,9 @@ def _confirmed_table(like: QuantizedWeight, dtype: torch.dtype) -> Tensor | None
     # bitsandbytes ignores the table in a layer's state. Its own is read from the codes 0 to 15.
     codes = torch.arange(1, 256, 34, device=device).to(torch.uint8).repeat(4)
     one = torch.ones(1, dtype=torch.float32, device=device)
-    table = _by_library(QuantizedWeight((1, 64), dtype, (codes, one), like.kind, 64), torch.float32)[0, :16]
+    table = _by_library(QuantizedWeight((1, 64), dtype, (codes, one), kind, 64), torch.float32)[0, :16]
     blocks = GROUP + 2
     nested = octets(blocks), numbers(256), numbers(2), numbers()
-    tensors = octets(blocks * like.block // 2), *(nested if len(like.tensors) > 2 else [numbers(blocks)])
-    sample = like._replace(shape=(blocks, like.block), tensors=tensors)
+    tensors = octets(blocks * block // 2), *(nested if is_nested else [numbers(blocks)])
+    sample = QuantizedWeight((blocks, block), dtype, tensors, kind, block)
     return table if torch.equal(_by_kernel(sample, table, dtype), _by_library(sample, dtype)) else None
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -1,6 +1,7 @@
 """GPT-OSS's experts with MXFP4 weights, whose parameters have the names and shapes of the checkpoint's."""
 
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +10,16 @@ from ... import ops
 from ...ops.mx.formats import BLOCK
 from ..stored import Stored
 
+# For the report. A forward that changed an attribute could not be captured.
+_CALLS = WeakKeyDictionary[nn.Module, int]()
+
 
 class PackedExperts(Stored, nn.Module):
-    calls = 0
-    """For the report. It runs the kernels with or without `kernelize`, and so has no record."""
+    """It runs the kernels with or without `kernelize`, and so has no record."""
+
+    @property
+    def calls(self) -> int:
+        return _CALLS.get(self, 0)
 
     def __init__(self, experts: int, hidden: int, intermediate: int, alpha: float, limit: float) -> None:
         super().__init__()
@@ -32,7 +39,7 @@ class PackedExperts(Stored, nn.Module):
 
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
-            vars(self)["calls"] = self.calls + 1
+            _CALLS[self] = self.calls + 1
         output = ops.moe(
             hidden_states,
             router_indices,

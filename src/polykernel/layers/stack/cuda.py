@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..._compat.captures import capturing
+
 _LASTING: list[Any] = []  # Graphs that keep the workspaces' pool alive, and are never replayed.
 
 
@@ -37,11 +39,12 @@ class Recorder:
     def recording(self, graphs: list[Any]) -> Iterator[None]:
         """`torch.cuda.graph` would wait for the device and empty the allocator's cache each time."""
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
-            yield
-        finally:
-            graph.capture_end()
+        with capturing():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
         graphs.append(graph)
 
 
@@ -84,10 +87,10 @@ def _stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def borrowed(x: Tensor) -> Tensor:
-    """A contiguous tensor's memory, which the pool may give to later graphs too."""
+def borrowed(x: Tensor, device: torch.device | None = None) -> Tensor:
+    """A contiguous tensor's memory, which its pool may give to others. If pinned, a `device` can use it."""
     layout = {"shape": (x.nbytes,), "typestr": "|u1", "data": (x.data_ptr(), False), "version": 2}
-    octets = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=x.device)
+    octets = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=device or x.device)
     return octets.view(x.dtype).view(x.shape)
 
 

@@ -26,6 +26,7 @@ def decode_attention(
     values: Tensor,
     position: Tensor,
     real: Tensor | None,
+    sinks: Tensor | None,
     window: int,
     scale: float,
     dtype: torch.dtype,
@@ -36,11 +37,12 @@ def decode_attention(
 
     The token at `position` is in slot `position % capacity`. It sees itself, and of the tokens before it
     those that the cache still has, that are in the `window` unless that is 0, and that are not 0 in `real`.
-    The products take their operands in `dtype`. It `overlaps` the kernel before it, where a chip can, if no
-    recent kernel writes to the position, `real`, the norms' weights or the cache's older tokens.
+    A head's entry in `sinks` is the score of one more token, whose value is zero. The products take their
+    operands in `dtype`. It `overlaps` the kernel before it, where a chip can, if no recent kernel writes to
+    the position, `real`, the norms' weights or the cache's older tokens.
     """
     result = q.new_empty(*q.shape[:2], v.shape[2], dtype=dtype)
-    _launch(result, (q, k, v), keys, values, position, real, window, scale, rotary, overlaps)
+    _launch(result, (q, k, v), keys, values, position, real, sinks, window, scale, rotary, overlaps)
     return result
 
 
@@ -53,6 +55,7 @@ def _(
     values: Tensor,
     position: Tensor,
     real: Tensor | None,
+    sinks: Tensor | None,
     window: int,
     scale: float,
     dtype: torch.dtype,
@@ -72,6 +75,7 @@ def _(
         ("keys", keys, (rows, kv_heads, capacity, dim)),
         ("values", values, (rows, kv_heads, capacity, v.shape[-1])),
         ("position", position, (1,)),
+        ("sinks", sinks, (heads,)),
         ("q_weight", rotary.q_weight, (dim,)),
         ("k_weight", rotary.k_weight, (dim,)),
     ]
@@ -110,12 +114,13 @@ def _launch(
     values: Buffer,
     position: Buffer,
     real: Buffer | None,
+    sinks: Buffer | None,
     window: int,
     scale: float,
     rotary: Rotary,
     overlaps: bool,
 ) -> None:
-    given: list[Buffer | None] = [*token, keys, values, position, real, *rotary[:4]]  # type: ignore[list-item]
+    given: list[Buffer | None] = [*token, keys, values, position, real, *rotary[:4], sinks]  # type: ignore[list-item]
     inputs = [each and plan.contiguous(each) for each in given]
     overlaps = overlaps and not plan.copies  # A copy would be the kernel before.
     plan.kernels(__package__).run(plan, result, inputs, window, scale, rotary, overlaps)

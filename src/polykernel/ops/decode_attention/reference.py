@@ -34,6 +34,7 @@ def decode_attention(
     values: Tensor,
     position: Tensor,
     real: Tensor | None,
+    sinks: Tensor | None,
     window: int,
     scale: float,
     dtype: torch.dtype,
@@ -54,6 +55,10 @@ def decode_attention(
     # A slot that was never written may hold NaN.
     keys, values = (torch.where(is_filled[:, None], each, 0).to(dtype) for each in (keys, values))
     groups, mask = q.to(dtype).unflatten(1, (keys.shape[1], -1)), sees[:, None, None]
+    if sinks is not None:
+        keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+        scores = torch.where(mask, 0.0, -torch.inf).to(dtype).expand(*groups.shape[:3], -1)
+        mask = torch.cat((scores, sinks.to(dtype).view(-1, groups.shape[2], 1).expand(len(q), -1, -1, -1)), 3)
     return functional.scaled_dot_product_attention(groups, keys, values, mask, scale=scale).flatten(1, 2)
 
 

@@ -23,20 +23,21 @@ def _on_copies(attend: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...
         sin: Tensor | None = None,
         q_weight: Tensor | None = None,
         k_weight: Tensor | None = None,
+        sinks: Tensor | None = None,
         window: int = 0,
         offset: float = 0.0,
         interleaved: bool = False,
     ) -> tuple[Tensor, ...]:
         tables: list[Any] = [
-            None if each is None else each.detach() for each in (cos, sin, q_weight, k_weight)
+            None if each is None else each.detach() for each in (sinks, cos, sin, q_weight, k_weight)
         ]
-        rotary = Rotary._make([*tables, 1e-6, offset, "gemma" if offset else "llama", interleaved])
+        rotary = Rotary._make([*tables[1:], 1e-6, offset, "gemma" if offset else "llama", interleaved])
         token, cache = (
             (each.detach() for each in (q, k, v)),
             [each.detach().clone() for each in (keys, values)],
         )
         return attend(
-            *token, *cache, position, real, window, q.shape[2] ** -0.5, q.dtype, rotary, False
+            *token, *cache, position, real, tables[0], window, q.shape[2] ** -0.5, q.dtype, rotary, False
         ), *cache
 
     return decode_attention
@@ -53,7 +54,7 @@ def _sample(
     width: int = 0,
     **options: Any,
 ) -> Sample:
-    """The `shape` is rows, heads, KV heads and dim. It `has` any of pads, norms and a rotary of `width`."""
+    """The `shape` is rows, heads, KV heads and dim. It `has` pads, norms, sinks or a rotary of `width`."""
     rows, heads, kv_heads, dim = shape
     dims = dim, value_dim or dim
     token = make(rows, heads, dim), *(make(rows, kv_heads, each) for each in dims)
@@ -62,6 +63,8 @@ def _sample(
         options["real"] = make.integers(3, rows, position + 1)
     if "norms" in has:
         options |= {"q_weight": make(dim), "k_weight": make(dim)}
+    if "sinks" in has:
+        options["sinks"] = 3 * make(heads)
     if "rotary" in has:
         angles = make(1 if width else rows, width or dim)
         options |= {"cos": angles.cos(), "sin": angles.sin()}
@@ -70,9 +73,9 @@ def _sample(
 
 def _samples(make: Maker) -> Iterator[Sample]:
     yield _sample(make, "plain", (1, 4, 2, 16), 40, 64)
-    yield _sample(make, "the first token", (2, 2, 2, 8), 0, 4, "rotary")
+    yield _sample(make, "the first token", (2, 2, 2, 8), 0, 4, "rotary, sinks")
     yield _sample(make, "pads and norms", (2, 3, 1, 24), 37, 38, "pads, norms, rotary")
-    yield _sample(make, "a ring", (1, 2, 1, 16), 75, 20, "pads, rotary", width=8, interleaved=True)
+    yield _sample(make, "a ring", (1, 2, 1, 16), 75, 20, "pads, sinks, rotary", width=8, interleaved=True)
     yield _sample(make, "a window", (1, 2, 1, 12), 30, 32, "norms", value_dim=20, window=19, offset=1.0)
     yield _sample(make, "many heads", (1, 19, 1, 8), 5, 8, "rotary", width=4)
     sample = _sample(make, "transposed", (2, 2, 2, 8), 3, 4)

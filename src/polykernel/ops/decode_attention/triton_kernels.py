@@ -189,9 +189,11 @@ def join_splits(
     parts: tl.tensor,
     peaks: tl.tensor,
     sums: tl.tensor,
+    sinks: tl.tensor,
     result: tl.tensor,
     splits: tl.int32,
     tiles: tl.int32,
+    HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -207,8 +209,13 @@ def join_splits(
         peak, total = tl.load(peaks + places, exists, LOWEST), tl.load(sums + places, exists, 0.0)
         inside = exists[:, None] & (dims[None, :] < VALUE_DIM)
         mixed = tl.load(parts + places[:, None] * VALUE_DIM + dims[None, :], inside, 0.0)
-        weights = tl.exp(peak - tl.max(peak, 0))
-        value = tl.sum(mixed * weights[:, None], 0) / tl.sum(total * weights, 0)
+        highest, rest = tl.max(peak, 0), 0.0
+        if sinks is not None:
+            sink = tl.load(sinks + ready + head % HEADS).to(tl.float32)
+            highest = tl.maximum(highest, sink)
+            rest = tl.exp(sink - highest)
+        weights = tl.exp(peak - highest)
+        value = tl.sum(mixed * weights[:, None], 0) / (tl.sum(total * weights, 0) + rest)
         tl.store(
             result + tl.cast(head, tl.int64) * VALUE_DIM + dims,
             value.to(result.dtype.element_ty),

@@ -9,6 +9,7 @@ from ...runtime.triton_overlap import start_next, wait_for_previous
 from ...runtime.triton_tiles import own_tiles
 from ..activation.triton_kernels import activate
 from ..norm.triton_steps import scaled
+from .triton_weights import add_products, factors_of, load_block, load_scales, value_in_lane
 
 
 @triton.jit
@@ -43,18 +44,11 @@ def _load_input(
 
 
 @triton.jit
-def _load_weights(
-    rows: tl.tensor, exists: tl.tensor, places: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Each is read once, and should not push the activations out of the cache."""
-    weights = tl.load(rows + places, exists & (places < WIDTH), 0.0, eviction_policy="evict_first")
-    return weights.to(x.dtype.element_ty)
-
-
-@triton.jit
-def _diagonal(sums: tl.tensor, COLS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
-    """The sum of the blocks in which a split of the weights has met its own split of the input."""
-    if SPLITS > 1:
+def _totals(sums: tl.tensor, COLS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    """With SPLITS, the sum of the blocks in which a split of the weights has met its own of the input."""
+    if ROWS == 1:
+        result = tl.sum(sums, 1)[:, None]
+    elif SPLITS > 1:
         is_own = tl.arange(0, SPLITS * COLS)[:, None] // COLS == tl.arange(0, SPLITS * ROWS)[None, :] // ROWS
         by_split = tl.sum(tl.reshape(tl.where(is_own, sums, 0.0), (SPLITS * COLS, SPLITS, ROWS)), 1)
         result = tl.sum(tl.reshape(by_split, (SPLITS, COLS, ROWS)), 0)
@@ -63,133 +57,271 @@ def _diagonal(sums: tl.tensor, COLS: tl.constexpr, ROWS: tl.constexpr, SPLITS: t
     return result
 
 
+@triton.jit
+def _own(
+    which: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    own = first
+    if COUNT > 1:
+        own = tl.where(which == 1, second, own)
+    if COUNT > 2:
+        own = tl.where(which == 2, third, own)
+    return own
+
+
+@triton.jit
+def _load_up(
+    up: tl.tensor, cols: tl.tensor, exists: tl.tensor, rank: tl.tensor, RANKS: tl.constexpr
+) -> tl.tensor:
+    ranks = tl.arange(0, RANKS)[None, :]
+    return tl.load(up + cols * rank + ranks, exists & (ranks < rank), 0.0)
+
+
+@triton.jit
+def _adapt(up: tl.tensor, narrow: tl.tensor, lines: tl.tensor, rows: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    ranks = tl.arange(0, up.shape[1])
+    if lines.shape[1] == 1:
+        inputs = tl.load(narrow + lines * rank + ranks[None, :], ranks[None, :] < rank, 0.0)
+        product = tl.sum(up.to(tl.float32) * inputs, 1)[:, None]
+    else:
+        inputs = tl.load(
+            narrow + lines * rank + ranks[:, None], (ranks[:, None] < rank) & (lines < rows), 0.0
+        )
+        product = dot(up.to(tl.float32), inputs, tl.zeros((up.shape[0], lines.shape[1]), tl.float32))
+    return product
+
+
+@triton.jit
+def _load_rows(
+    x: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    wide = tl.arange(0, SPLITS * ROWS)[None, :]
+    along = start + wide // ROWS * DEPTH + tl.arange(0, DEPTH)[:, None]
+    return tl.load(x + (wide % ROWS * WIDTH + along), (wide % ROWS < rows) & (along < WIDTH), 0.0)
+
+
 @kernel
 def matvec(
     x: tl.tensor,
     norm_weight: tl.tensor,
     residual: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    third: tl.tensor,
-    first_bias: tl.tensor,
-    second_bias: tl.tensor,
-    third_bias: tl.tensor,
+    like: tl.tensor,
+    table: tl.tensor,
+    experts: tl.tensor,
     first_result: tl.tensor,
     second_result: tl.tensor,
     third_result: tl.tensor,
+    first_weight: tl.tensor,
+    second_weight: tl.tensor,
+    third_weight: tl.tensor,
+    first_bias: tl.tensor,
+    second_bias: tl.tensor,
+    third_bias: tl.tensor,
+    first_narrow: tl.tensor,
+    second_narrow: tl.tensor,
+    third_narrow: tl.tensor,
+    first_up: tl.tensor,
+    second_up: tl.tensor,
+    third_up: tl.tensor,
+    first_scales: tl.tensor,
+    second_scales: tl.tensor,
+    third_scales: tl.tensor,
+    first_scale_table: tl.tensor,
+    second_scale_table: tl.tensor,
+    third_scale_table: tl.tensor,
+    first_groups: tl.tensor,
+    second_groups: tl.tensor,
+    third_groups: tl.tensor,
+    first_offset: tl.tensor,
+    second_offset: tl.tensor,
+    third_offset: tl.tensor,
     rows: tl.int32,
     tiles: tl.int32,
     eps: tl.float32,
     offset: tl.float32,
+    first_scaling: tl.float32,
+    second_scaling: tl.float32,
+    third_scaling: tl.float32,
     WIDTH: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
+    FIRST_RANK: tl.constexpr,
+    SECOND_RANK: tl.constexpr,
+    THIRD_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
     OFFSET: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
     FUNCTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHUFFLES: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERT_ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ALONE: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
+    RUN: tl.constexpr,
     PDL: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    """FIRST, SECOND and THIRD are the results' widths. Tiles are `[COLS, ROWS]`.
+    """FIRST, SECOND and THIRD are the results' widths, and `like` has the operands' dtype.
 
-    For one row, the first weights are on their way while the kernel before finishes.
+    Tiles are `[COLS, ROWS]`. With ROWS of 1 each row has its own programs, and SLOTS rows share an input.
+    The first weights are then on their way while the kernel before finishes, unless that chooses them.
     """
     SECONDS_TILE: tl.constexpr = (FIRST + COLS - 1) // COLS
     THIRDS_TILE: tl.constexpr = SECONDS_TILE + (SECOND + COLS - 1) // COLS
-    LAST: tl.constexpr = (WIDTH - 1) // DEPTH * DEPTH
+    COUNT: tl.constexpr = 1 + (SECOND > 0) + (THIRD > 0)
     GATED: tl.constexpr = FUNCTION != ""
+    STRIDE: tl.constexpr = SPLITS * DEPTH
     start_next(PDL)
     begin, end, step = own_tiles(tiles, LOOPS)
     for tile in tl.range(begin, end, step, num_stages=1):
-        weight, result, index, height = first, first_result, tile, tl.cast(FIRST, tl.int32)
-        if SECOND > 0:
-            is_second = tile >= SECONDS_TILE
-            weight, result = tl.where(is_second, second, weight), tl.where(is_second, second_result, result)
-            index, height = (
-                tl.where(is_second, tile - SECONDS_TILE, index),
-                tl.where(is_second, SECOND, height),
-            )
-        if THIRD > 0:
-            is_third = tile >= THIRDS_TILE
-            weight, result = tl.where(is_third, third, weight), tl.where(is_third, third_result, result)
-            index, height = tl.where(is_third, tile - THIRDS_TILE, index), tl.where(is_third, THIRD, height)
-        cols = index * COLS + tl.arange(0, COLS)[:, None]
-        exists, depths = cols < height, tl.arange(0, DEPTH)[None, :]
-        starts = tl.cast(index, tl.int64) * (COLS * WIDTH) + tl.arange(0, COLS)[:, None] * WIDTH
-        lines = tl.arange(0, ROWS)[None, :]
-        places, is_output = lines * height + cols, exists & (lines < rows)
+        index, line = tile, 0
+        if ROWS == 1 and not ALONE:
+            index, line = tile // rows, tile % rows
+        which = tl.cast(index >= SECONDS_TILE, tl.int32) + tl.cast(index >= THIRDS_TILE, tl.int32)
+        index -= _own(which, 0, SECONDS_TILE, THIRDS_TILE, COUNT)
+        height = _own(which, FIRST, SECOND, THIRD, COUNT)
+        cols, lines = index * COLS + tl.arange(0, COLS)[:, None], line + tl.arange(0, ROWS)[None, :]
+        exists, is_output = cols < height, (cols < height) & (lines < rows)
+        # So few outputs would be one long chain of products. SPLITS parts of the width go side by side.
+        tall = tl.arange(0, SPLITS * COLS)[:, None]
+        own_rows, part = tl.cast(index, tl.int64) * COLS + tall % COLS, tall // COLS * DEPTH
+        is_inside, top = index * COLS + tall % COLS < height, 0
+        if SPLITS == 1:
+            part = 0
+        if experts is not None:
+            expert = tl.load(experts + wait_for_previous(PDL) + line).to(tl.int64)
+            is_routed, top = (expert >= 0) & (expert < EXPERTS), expert * EXPERT_ROWS
+            own_rows, exists = own_rows + top, cols < tl.where(is_routed, height, 0)
+            is_inside = exists
 
-        if ROWS == 1:
-            block = _load_weights(weight + starts, exists, depths, x, WIDTH)
+        weight = _own(which, first_weight, second_weight, third_weight, COUNT)
+        scales, scale_table, groups, least = first_scales, first_scale_table, first_groups, first_offset
+        if first_scales is not None:
+            scales = _own(which, first_scales, second_scales, third_scales, COUNT)
+        if first_offset is not None:
+            scale_table = _own(which, first_scale_table, second_scale_table, third_scale_table, COUNT)
+            groups = _own(which, first_groups, second_groups, third_groups, COUNT)
+            least = _own(which, first_offset, second_offset, third_offset, COUNT)
+        own = value_in_lane(table, SHUFFLES and BLOCK > 0)
+        if ROWS == 1 or BLOCK > 0:
+            block = load_block(weight, own_rows, is_inside, part, like, WIDTH, DEPTH, BLOCK)
+            stored = load_scales(scales, own_rows, is_inside, part, WIDTH, DEPTH, BLOCK)
             if GATED:
-                up_block = _load_weights(second + starts, exists, depths, x, WIDTH)
+                up_block = load_block(second_weight, own_rows, is_inside, part, like, WIDTH, DEPTH, BLOCK)
+                up_stored = load_scales(second_scales, own_rows, is_inside, part, WIDTH, DEPTH, BLOCK)
+        if first_up is not None:
+            rank = _own(which, FIRST_RANK, SECOND_RANK, THIRD_RANK, COUNT)
+            adapter = _load_up(_own(which, first_up, second_up, third_up, COUNT), cols, exists, rank, RANKS)
+            if GATED:
+                ups_adapter = _load_up(second_up, cols, exists, SECOND_RANK, RANKS)
+        bias, ups_bias = 0.0, 0.0
+        if first_bias is not None:
+            biases = _own(which, first_bias, second_bias, third_bias, COUNT)
+            bias = round_to(tl.load(biases + top + cols, exists, 0.0), like)
+            if GATED:
+                ups_bias = round_to(tl.load(second_bias + top + cols, exists, 0.0), like)
+
         ready = wait_for_previous(PDL)
-        row = x + ready
+        row = x + ready + line // SLOTS * WIDTH
         if residual is not None:
-            shortcut = tl.load(residual + ready + places, is_output, 0.0).to(tl.float32)
+            shortcut = tl.load(residual + ready + lines * height + cols, is_output, 0.0).to(tl.float32)
+        if first_up is not None:
+            narrow = _own(which, first_narrow, second_narrow, third_narrow, COUNT) + ready
+            scaling = _own(which, first_scaling, second_scaling, third_scaling, COUNT)
+            change = _adapt(adapter, narrow, lines, rows, rank) * scaling
+            if GATED:
+                ups_change = (
+                    _adapt(ups_adapter, second_narrow + ready, lines, rows, SECOND_RANK) * second_scaling
+                )
 
         if ROWS == 1:
             inverse = 1.0
             if norm_weight is not None:
                 inverse = _inverse_rms(row, eps, WIDTH, DEPTH)
-            sums, up_sums = tl.zeros((COLS, DEPTH), tl.float32), tl.zeros((COLS, DEPTH), tl.float32)
-            for start in range(0, LAST, DEPTH):
-                following = _load_weights(weight + starts, exists, start + DEPTH + depths, x, WIDTH)
-                if GATED:
-                    up_following = _load_weights(second + starts, exists, start + DEPTH + depths, x, WIDTH)
-                value = _load_input(
-                    row, norm_weight, inverse, offset, start + depths, WIDTH, OFFSET, ROUNDS_FIRST
-                )
-                sums, block = tl.fma(block.to(tl.float32), value, sums), following
-                if GATED:
-                    up_sums, up_block = tl.fma(up_block.to(tl.float32), value, up_sums), up_following
-            value = _load_input(row, norm_weight, inverse, offset, LAST + depths, WIDTH, OFFSET, ROUNDS_FIRST)
-            total = tl.sum(tl.fma(block.to(tl.float32), value, sums), 1)[:, None]
-            if GATED:
-                up = tl.sum(tl.fma(up_block.to(tl.float32), value, up_sums), 1)[:, None]
+            sums = tl.zeros((COLS, DEPTH // RUN), tl.float32)
         else:
-            # So few outputs would be one long chain of products. SPLITS parts of the width go side by side.
-            tall, wide = tl.arange(0, SPLITS * COLS)[:, None], tl.arange(0, SPLITS * ROWS)[None, :]
-            own_rows = tl.cast(index, tl.int64) * (COLS * WIDTH) + tall % COLS * WIDTH
-            is_inside, across = index * COLS + tall % COLS < height, tall // COLS * DEPTH + depths
             sums = tl.zeros((SPLITS * COLS, SPLITS * ROWS), tl.float32)
-            up_sums = tl.zeros((SPLITS * COLS, SPLITS * ROWS), tl.float32)
-            for start in tl.range(0, WIDTH, SPLITS * DEPTH, num_stages=STAGES):
-                along = start + wide // ROWS * DEPTH + tl.arange(0, DEPTH)[:, None]
-                inputs = tl.load(
-                    row + (wide % ROWS * WIDTH + along), (wide % ROWS < rows) & (along < WIDTH), 0.0
-                )
-                sums = dot(
-                    _load_weights(weight + own_rows, is_inside, start + across, x, WIDTH), inputs, sums
+        up_sums = sums
+        for start in tl.range(0, WIDTH, STRIDE, num_stages=STAGES):
+            here, after = start + part, start + part + STRIDE
+            if ROWS > 1 and BLOCK == 0:  # The compiler loads these ahead.
+                inputs = _load_rows(row, start, rows, WIDTH, DEPTH, ROWS, SPLITS).to(like.dtype.element_ty)
+                sums = dot(load_block(weight, own_rows, is_inside, here, like, WIDTH, DEPTH, 0), inputs, sums)
+                if GATED:
+                    of_up = load_block(second_weight, own_rows, is_inside, here, like, WIDTH, DEPTH, 0)
+                    up_sums = dot(of_up, inputs, up_sums)
+            else:
+                now = block
+                factors = factors_of(
+                    stored, scale_table, groups, least, own_rows, is_inside, here, WIDTH, BLOCK
                 )
                 if GATED:
-                    of_up = _load_weights(second + own_rows, is_inside, start + across, x, WIDTH)
-                    up_sums = dot(of_up, inputs, up_sums)
-            total = _diagonal(sums, COLS, ROWS, SPLITS)
-            if GATED:
-                up = _diagonal(up_sums, COLS, ROWS, SPLITS)
+                    up_now = up_block
+                    up_factors = factors_of(
+                        up_stored,
+                        second_scale_table,
+                        second_groups,
+                        second_offset,
+                        own_rows,
+                        is_inside,
+                        here,
+                        WIDTH,
+                        BLOCK,
+                    )
+                if WIDTH > STRIDE:
+                    block = load_block(weight, own_rows, is_inside, after, like, WIDTH, DEPTH, BLOCK)
+                    stored = load_scales(scales, own_rows, is_inside, after, WIDTH, DEPTH, BLOCK)
+                    if GATED:
+                        up_block = load_block(
+                            second_weight, own_rows, is_inside, after, like, WIDTH, DEPTH, BLOCK
+                        )
+                        up_stored = load_scales(
+                            second_scales, own_rows, is_inside, after, WIDTH, DEPTH, BLOCK
+                        )
+                if ROWS == 1:
+                    places = start + tl.arange(0, DEPTH)[None, :]
+                    inputs = _load_input(
+                        row, norm_weight, inverse, offset, places, WIDTH, OFFSET, ROUNDS_FIRST
+                    )
+                    inputs = round_to(inputs, like)
+                else:
+                    inputs = _load_rows(row, start, rows, WIDTH, DEPTH, ROWS, SPLITS).to(
+                        like.dtype.element_ty
+                    )
+                sums = add_products(sums, now, factors, inputs, table, own, BLOCK, ROWS, SHUFFLES)
+                if GATED:
+                    up_sums = add_products(
+                        up_sums, up_now, up_factors, inputs, table, own, BLOCK, ROWS, SHUFFLES
+                    )
 
-        if first_bias is not None:
-            bias = first_bias
-            if SECOND > 0:
-                bias = tl.where(is_second, second_bias, bias)
-            if THIRD > 0:
-                bias = tl.where(is_third, third_bias, bias)
-            total += tl.load(bias + cols, exists, 0.0).to(tl.float32)
-            if GATED:
-                up += tl.load(second_bias + cols, exists, 0.0).to(tl.float32)
+        total = round_to(_totals(sums, COLS, ROWS, SPLITS) + bias, like)
+        if first_up is not None:
+            total += change
         if GATED:
-            total, _ = activate(round_to(total, x), 0.0, FUNCTION, True)
-            total = round_to(total, x) * round_to(up, x)
+            up = round_to(_totals(up_sums, COLS, ROWS, SPLITS) + ups_bias, like)
+            if first_up is not None:
+                up += ups_change
+            total, _ = activate(round_to(total, first_result), 0.0, FUNCTION, True)
+            total = round_to(total, first_result) * round_to(up, first_result)
         if residual is not None:
-            total = round_to(total, x) + shortcut
-        tl.store(result + places, total.to(x.dtype.element_ty), is_output)
+            total = round_to(total, first_result) + shortcut
+        if experts is not None:
+            total = tl.where(exists, total, 0.0)
+        result = _own(which, first_result, second_result, third_result, COUNT)
+        tl.store(result + lines * height + cols, total.to(result.dtype.element_ty), is_output)
 
 
 @kernel

@@ -1,14 +1,17 @@
 """Joining a step's operators. A rule gives the nodes that replace one node, or None."""
 
 from ..program import Node, Program
-from . import attention, experts, products
+from . import attention, experts, products, surroundings
+from .simplifying import simplified
 from .uses import Uses
 
 
 def fused(program: Program) -> Program:
-    for rule in (*products.RULES, *experts.RULES, *attention.RULES):
+    program = simplified(program)
+    for rule in (*experts.RULES, *products.RULES, *surroundings.RULES, *attention.RULES):
         uses, nodes = Uses(program), list[Node]()
-        for node in program.nodes:
-            nodes += [node] if (found := rule(node, uses)) is None else found
-        program = Program(nodes, program.outputs)
+        found = [rule(node, uses) for node in program.nodes]
+        for node, each in zip(program.nodes, found, strict=True):
+            nodes += [node] if each is None else each
+        program = Program(nodes, program.outputs) if any(each is not None for each in found) else program
     return program

@@ -10,7 +10,7 @@ from .uses import Uses, is_ours, name_of
 def _rotary(node: Node, uses: Uses) -> list[Node] | None:
     if not is_ours(node, "decode_attention"):
         return None
-    (q, k, *others), overlaps = node.args[:10], node.args[-1]
+    (q, k, *others), overlaps = node.args[:11], node.args[-1]
     rope, rotary = uses.only_for(q, "rope", "rms_norm_rope"), NO_ROTARY
     if (
         rope

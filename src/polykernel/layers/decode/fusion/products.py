@@ -1,183 +1,135 @@
-"""Rules that join a step's linear layers, and what surrounds them, into `matvec`."""
+"""Rules that make a `matvec` of each linear layer: dense or 4-bit, with its casts and its adapter."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ....ops.activation.gating import PACKED, SPLIT
-from ....ops.matvec import MOST_ROWS, MOST_WEIGHTS, matvec
+from ....ops.matvec import BLOCKS, MOST_RANK, MOST_ROWS, Arguments, matvec
 from ....runtime import KERNEL_DTYPES
-from ..program import Node, Operand
-from .uses import Uses, is_ours, name_of
+from ...linear.bitsandbytes import table_for
+from ..program import Memory, Node, Operand, leaves
+from .uses import Uses, name_of
 
-_GATES = {(each.operator, *each.options): (name, None) for name, each in SPLIT.items()}
-_GATES |= {(each.operator,): key for key, each in PACKED.items()}  # type: ignore[misc]
-
-
-class _Matvec(NamedTuple):
-    """The operator's arguments."""
-
-    x: Operand
-    weights: list[Operand]
-    biases: list[Operand]
-    residual: Operand | None = None
-    norm_weight: Operand | None = None
-    eps: float = 0.0
-    offset: float = 0.0
-    casting: str = "llama"
-    gate: str = ""
-    overlaps: bool = True
-
-    def node(self, *results: Any) -> Node:
-        rows, early = self.x.shape[0], filter(None, (*self.biases, self.norm_weight))
-        return Node(
-            matvec,
-            self._replace(overlaps=all(each.memory.is_fixed for each in early)),
-            {},
-            [each.viewed(rows, each.numel // rows) for each in results],
-        )
+# The arguments of bitsandbytes' `gemm_4bit`.
+_GEMM_4BIT = {"A", "B", "shapeB", "blocksize", "quant_type", "bias"}
+_NESTED = "absmax_8bit", "absmax_code", "absmax", "absmax_offset"
 
 
-def _product_of(x: Any, uses: Uses) -> _Matvec | None:
+def node_of(call: Arguments, *results: Any) -> Node:
+    early = leaves(call._replace(x=None, residual=None))
+    overlaps = all(each.memory.is_fixed for each in early if type(each) is Operand)
+    rows = call.x.shape[0]
+    shaped = [each.viewed(rows, each.numel // rows) for each in results]
+    return Node(matvec, call._replace(overlaps=overlaps, result_dtype=shaped[0].dtype), {}, shaped)
+
+
+def is_bare(node: Node) -> bool:
+    call: Any = node.args
+    return node.function is matvec and not (call.gate or call.residual or call.norm.weight)
+
+
+def product_of(x: Any, uses: Uses) -> Arguments | None:
     """The one linear layer that makes `x` for this reader alone."""
     node = uses.only_for(x, "matvec")
-    return node.args if node and _is_bare(node) and len(node.results) == 1 else None  # type: ignore[return-value]
+    return node.args if node and is_bare(node) and len(node.results) == 1 else None  # type: ignore[return-value]
 
 
-def _is_bare(node: Node) -> bool:
-    call: Any = node.args
-    return node.function is matvec and not (call.gate or call.residual or call.norm_weight)
-
-
-def _product(node: Node, uses: Uses) -> list[Node] | None:
-    if (
-        name_of(node) not in ("mm", "addmm")
-        or node.kwargs
-        or len(node.args) != 2 + (name_of(node) == "addmm")
-    ):
+def _dense(node: Node, uses: Uses) -> list[Node] | None:
+    name = name_of(node)
+    if name not in ("mm", "addmm") or node.kwargs or len(node.args) != 2 + (name == "addmm"):
         return None
     *biases, x, transposed = node.args
     weight = replace(transposed, shape=transposed.shape[::-1], strides=transposed.strides[::-1])
-    # Autocast's copy of a weight is made in the kernel.
-    if (cast := uses.only_for(weight, "_to_copy")) and cast.args[0].shape == weight.shape:
-        weight = cast.args[0]
-    is_weight = weight.memory.weight is not None and {weight.dtype, x.dtype} <= {*KERNEL_DTYPES}
-    fits = 0 < x.shape[0] <= MOST_ROWS and all(each.shape == weight.shape[:1] for each in biases)
-    is_steady = uses.is_steady(x, weight, *biases) and node.results[0] and node.results[0].is_contiguous
+    # Autocast's copies of the parameters are made in the kernel.
+    weight, *biases = (uses.before_cast(each) or each for each in (weight, *biases))
+    if weight.memory.weight is None or weight.dtype not in KERNEL_DTYPES:
+        return None
+    return _linear(node, uses, Arguments(x, [weight], x.dtype, x.dtype, biases))
+
+
+def _packed(node: Node, uses: Uses) -> list[Node] | None:
+    if name_of(node) != "gemm_4bit" or (given := node.named_arguments()).keys() - _NESTED != _GEMM_4BIT:
+        return None
+    x, codes, (height, width), block = given["A"], given["B"], given["shapeB"], given["blocksize"]
+    scales = [given[name] for name in _NESTED] if given["absmax_8bit"] else [given["absmax"]]
+    if block not in BLOCKS or width % block or x.shape[-1] != width or not uses.is_steady(x, codes, *scales):
+        return None
+    is_usual = (
+        all(each.dtype == torch.float32 for each in scales[len(scales) > 1 :]) and x.dtype in KERNEL_DTYPES
+    )
+    if (
+        not is_usual
+        or codes.memory.weight is None
+        or codes.numel * codes.dtype.itemsize != height * width // 2
+    ):
+        return None
+    table = table_for(codes.memory.weight().device, given["quant_type"], block, len(scales) > 1, x.dtype)
+    if table is None:
+        return None
+    weight = replace(codes, dtype=torch.uint8, offset=codes.offset * codes.dtype.itemsize).viewed(
+        height, width // 2
+    )
+    # Each table is one memory, so that layers with the same one can share a launch.
+    storage = table.untyped_storage()
+    memory = uses.constants.setdefault(id(storage), Memory(constant=storage))
+    values = Operand(memory, table.dtype, int(table.storage_offset()), (len(table),), (1,))
+    call = Arguments(
+        x.viewed(x.numel // width, width), [weight], x.dtype, x.dtype, [*filter(None, [given["bias"]])]
+    )
+    return _linear(node, uses, call._replace(table=values, scales=scales, block=block))
+
+
+def _linear(node: Node, uses: Uses, call: Arguments) -> list[Node] | None:
+    x, (weight,), result = call.x, call.weights, node.results[0]
+    fits = 0 < x.shape[0] <= MOST_ROWS and all(each.shape == weight.shape[:1] for each in call.biases)
+    if not (fits and x.dtype in KERNEL_DTYPES and uses.is_steady(x, weight, *call.biases, result)):
+        return None
+    # The kernel rounds its input to the products' dtype, so no cast on the way there is needed.
+    while (
+        (source := uses.before_cast(x))
+        and source.dtype in KERNEL_DTYPES
+        and x.dtype in (call.dtype, torch.float32)
+    ):
+        x = source
+    return [node_of(call._replace(x=x.viewed(*x.shape)), result)]
+
+
+def _cast(node: Node, uses: Uses) -> list[Node] | None:
+    if name_of(node) != "_to_copy" or not (call := product_of(node.args[0], uses)):
+        return None
+    result: Any = node.results[0]
+    is_exact = call.result_dtype in (call.dtype, torch.float32)
     return (
-        [_Matvec(x.viewed(*x.shape), [weight], biases).node(*node.results)]
-        if is_weight and fits and is_steady
+        [node_of(call, result)]
+        if is_exact and result.dtype in KERNEL_DTYPES and uses.is_steady(result)
         else None
     )
 
 
-def _gate(node: Node, uses: Uses) -> list[Node] | None:
-    key = name_of(node), *(each for each in node.args if type(each) is not Operand)
-    if (
-        not is_ours(node, *(name for name, *_ in _GATES))
-        or key not in _GATES
-        or not uses.is_steady(*node.results)
-    ):
-        return None
-    (function, gate_first), products = _GATES[key], [_product_of(x, uses) for x in node.operands]
-    first, last = products[0], products[-1]
-    if first is None or last is None or next(node.operands).shape[-1] != first.weights[0].shape[0]:
-        return None
-    if gate_first is not None:
-        weights, biases = (
-            [half for x in each for half in _halves(x)[:: 1 if gate_first else -1]] for each in first[1:3]
-        )
-    elif (
-        first.x == last.x
-        and len(first.biases) == len(last.biases)
-        and first.weights[0].shape == last.weights[0].shape
-    ):
-        weights, biases = first.weights + last.weights, first.biases + last.biases
-    else:
-        return None
-    return [_Matvec(first.x, weights, biases, gate=function).node(*node.results)]
-
-
-def _halves(x: Operand) -> list[Operand]:
-    half = x.viewed(x.shape[0] // 2, *x.shape[1:])
-    return [half, replace(half, offset=half.offset + half.numel)]
-
-
-def _split_add_and_norm(node: Node, uses: Uses) -> list[Node] | None:
-    """The sum can then join the layer before it, and the norm the one after."""
-    if not is_ours(node, "add_rms_norm") or not any(_product_of(x, uses) for x in node.args[:2]):
-        return None
-    normed, total = node.results
-    if not uses.is_steady(*node.args[:2], normed, total):
-        return None
-    norm = getattr(torch.ops, node.function.namespace).rms_norm.default  # type: ignore[attr-defined]
-    return [
-        Node(torch.ops.aten.add.Tensor, node.args[:2], {}, [total]),
-        Node(norm, (total, *node.args[2:]), {}, [normed]),
-    ]
-
-
-def _residual(node: Node, uses: Uses) -> list[Node] | None:
+def _adapter(node: Node, uses: Uses) -> list[Node] | None:
+    """`base(x) + up(down(x)) * scaling`, as PEFT's LoRA has it."""
     if (
         node.function is not torch.ops.aten.add.Tensor
         or node.kwargs
         or not uses.is_steady(*node.args, *node.results)
     ):
         return None
-    for x, other in (node.args, node.args[::-1]):
-        if (call := _product_of(x, uses)) and (x.shape, x.dtype) == (other.shape, other.dtype):
-            return [
-                call._replace(residual=other.viewed(call.x.shape[0], call.weights[0].shape[0])).node(
-                    *node.results
-                )
-            ]
-    return None
-
-
-def _siblings(node: Node, uses: Uses) -> list[Node] | None:
-    """The first of the layers that read one input stands for them all."""
-    if not _is_bare(node):
+    (first, change), scaling = node.args, 1.0
+    if not (base := product_of(first, uses)) or base.downs or first.shape != change.shape:
         return None
-
-    def key(each: Any) -> object:
-        call = each.args
-        return (
-            call.x,
-            call.weights[0].dtype,
-            len(call.biases),
-            all(x.memory.is_fixed for x in call.biases) or id(each),
-        )
-
-    alike = [
-        each
-        for each in uses.readers[node.args[0].memory]
-        if each and _is_bare(each) and key(each) == key(node)
-    ]
-    if (place := [*map(id, alike)].index(id(node))) % MOST_WEIGHTS:
-        return []
-    group = alike[place : place + MOST_WEIGHTS]
-    weights, biases = ([x for each in group for x in each.args[field]] for field in (1, 2))
-    return [_Matvec(node.args[0], weights, biases).node(*(each.results[0] for each in group))]
-
-
-def _norm(node: Node, uses: Uses) -> list[Node] | None:
-    call: Any = node.args
-    if (
-        node.function is not matvec
-        or not (norm := uses.only_for(call.x, "rms_norm"))
-        or not is_ours(norm, "rms_norm")
-    ):
+    if cast := uses.only_for(change, "_to_copy"):
+        change = cast.args[0]
+    if (scaled := uses.only_for(change, "mul")) and type(scaled.args[1]) in (int, float):
+        change, scaling = scaled.args
+    if not (up := product_of(change, uses)) or not (down := product_of(up.x, uses)) or down.x != base.x:
         return None
-    x, weight, eps, offset, casting = norm.args
-    if (
-        not uses.is_steady(x, weight)
-        or not x.dtype == weight.dtype == call.x.dtype
-        or x.shape[-1] != call.x.shape[1]
-    ):
+    (narrow,), (wide,) = down.weights, up.weights
+    if any(each.biases or each.table or each.downs for each in (down, up)) or narrow.dtype != wide.dtype:
         return None
-    options = {"eps": eps, "offset": offset, "casting": casting}
-    return [call._replace(x=x.viewed(*call.x.shape), norm_weight=weight, **options).node(*node.results)]
+    if narrow.shape[0] > MOST_RANK or wide.shape != (base.weights[0].shape[0], narrow.shape[0]):
+        return None
+    return [node_of(base._replace(downs=[narrow], ups=[wide], scalings=[float(scaling)]), *node.results)]
 
 
-RULES = _product, _gate, _split_add_and_norm, _residual, _siblings, _norm
+RULES = _dense, _packed, _cast, _adapter, _cast
