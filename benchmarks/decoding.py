@@ -5,8 +5,9 @@
 
 The models have published shapes and random weights, in bf16. A call makes 128 greedy tokens, and its rate is
 steps a second over the whole call. `decoding` leaves out the time of a call that makes only the first token.
-The limit is the copy rate over the bytes of weights that a step reads. "compile" has a static cache, and
-"both" is that on a kernelized model.
+The limit is the copy rate over the bytes of weights that a step reads. "compile" is torch.compile of the
+forward with a static cache, and "both" is that on a kernelized model. "static" is a kernelized model that is
+only given `cache_implementation="static"`, for which transformers would compile.
 """
 
 import argparse
@@ -22,15 +23,20 @@ from typing import Any
 
 import lora
 import torch
+from models import EXPERT_FIELDS, FIELDS, MODELS
+from transformers import AutoConfig
 
 import polykernel
 from polykernel.measure.compare.lora import quantized, with_lora
-from polykernel.measure.compare.models import copy_sharing_weights, weight_bytes
+from polykernel.measure.compare.models import copy_sharing_weights, random_model, weight_bytes
 from polykernel.measure.devices import release_memory
 from polykernel.measure.system import describe_system
 from polykernel.measure.timing import COMPILE, EAGER, OURS, wall_seconds
 
-BOTH, GRPO = "both", "grpo"
+BOTH, STATIC, GRPO = "both", "static", "grpo"
+CONTENDERS = OURS, EAGER, COMPILE, BOTH, STATIC
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9}
+EXPERTS = "Qwen3 30B-A3B"
 NEW_TOKENS, GRPO_ROWS, GRPO_TOKENS = 128, 8, 256
 
 
@@ -39,19 +45,32 @@ class Job:
     model: str
     rows: int = 1
     prompt: int = 32
+    samples: bool = False
+    has_adapter: bool = False
     contenders: tuple[str, ...] = (OURS,)
 
 
 JOBS = {
-    "1b": Job(lora.LLAMA_1B, contenders=(OURS, EAGER, COMPILE, BOTH)),
+    "1b": Job(lora.LLAMA_1B, contenders=CONTENDERS),
+    "1b-sampling": Job(lora.LLAMA_1B, samples=True),
+    "1b-lora": Job(lora.LLAMA_1B, has_adapter=True),
     "1b-batch": Job(lora.LLAMA_1B, rows=8),
     "1b-long": Job(lora.LLAMA_1B, prompt=4096),
     "8b": Job(lora.LLAMA_8B),
     "8b-batch": Job(lora.LLAMA_8B, rows=8),
     "8b-long": Job(lora.LLAMA_8B, prompt=4096),
-    "qlora": Job(lora.LLAMA_8B, contenders=(OURS, EAGER)),
+    "qlora": Job(lora.LLAMA_8B, has_adapter=True, contenders=(OURS, EAGER)),
+    "experts": Job(EXPERTS, contenders=(OURS, EAGER)),
     GRPO: Job(lora.QWEN, contenders=(OURS, EAGER)),
 }
+
+
+def build(name: str, tiny: bool) -> Any:
+    if name != EXPERTS:
+        return lora.build(name, tiny)
+    values = dict(zip(FIELDS + EXPERT_FIELDS, MODELS[f"{EXPERTS}, 4 layers"][1], strict=True))
+    values |= dict(zip(FIELDS[1:], lora.TINY_SHAPE, strict=False)) if tiny else {"num_hidden_layers": 48}
+    return random_model(AutoConfig.for_model(**values), lora.DEVICE, torch.bfloat16)
 
 
 def seconds_of(call: Callable[[], object], repeats: int = 1) -> float:
@@ -67,16 +86,22 @@ def copy_rate() -> float:
 
 
 def measure(model: Any, job: Job, contender: str, rate: float) -> lora.Result:
-    model = (polykernel.kernelize(model) if contender in (OURS, BOTH) else model).eval()
+    model = (polykernel.kernelize(model) if contender in (OURS, BOTH, STATIC) else model).eval()
+    if contender in (COMPILE, BOTH):
+        model.forward = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)
     tokens = torch.randint(model.config.vocab_size, (job.rows, job.prompt), device=lora.DEVICE)
-    options = {"cache_implementation": "static"} if contender in (COMPILE, BOTH) else {}
+    options = SAMPLING if job.samples else {"do_sample": False}
+    options = options | ({"cache_implementation": "static"} if contender in (COMPILE, BOTH, STATIC) else {})
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    generate = partial(model.generate, **inputs, do_sample=False, eos_token_id=None, **options)
+    generate = partial(model.generate, **inputs, eos_token_id=None, **options)
     whole = partial(generate, max_new_tokens=NEW_TOKENS)
     first, seconds = seconds_of(whole), seconds_of(whole, 1 if contender == EAGER else 5)
     prefill = seconds_of(partial(generate, max_new_tokens=1), 3)
     embedding = model.get_input_embeddings().weight
     unread = 0 if embedding is model.get_output_embeddings().weight else embedding.nbytes
+    if share := getattr(model.config, "num_experts_per_tok", 0):
+        experts = sum(each.nbytes for name, each in model.named_parameters() if ".experts." in name)
+        unread += experts * (1 - share / model.config.num_experts)
     limit = rate / (weight_bytes(model) - unread)
     return {
         "rate": NEW_TOKENS / seconds,
@@ -127,10 +152,10 @@ def _reward(completion_ids: list[list[int]], **_: object) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add, contenders = parser.add_argument, (OURS, EAGER, COMPILE, BOTH)
+    add = parser.add_argument
     add("output", type=Path, help="the JSON file to write")
     add("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
-    add("--contenders", nargs="+", choices=contenders, default=contenders)
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--tiny", action="store_true", help="try the script on tiny models, with or without a GPU")
     options, rate = parser.parse_args(), copy_rate()
     found: dict[str, Any] = {"system": asdict(describe_system(lora.DEVICE)), "copy_rate": rate}
@@ -139,11 +164,11 @@ def main() -> None:
         if (wanted := ((job := JOBS[name]).model, name == "qlora")) != built:
             base = None
             release_memory(lora.DEVICE)
-            built, base = wanted, lora.build(job.model, options.tiny)
+            built, base = wanted, build(job.model, options.tiny)
             base = quantized(base) if name == "qlora" else base
         for contender in (each for each in job.contenders if each in options.contenders):
             model = copy_sharing_weights(base)
-            model = with_lora(model) if name == "qlora" else model
+            model = with_lora(model) if job.has_adapter else model
             run = (
                 partial(grpo_step, model, contender, options.tiny)
                 if name == GRPO

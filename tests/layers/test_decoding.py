@@ -18,6 +18,7 @@ from layers.generating import (
     assert_same,
     cache_of,
     generated,
+    programs,
     prompt,
     twins,
 )
@@ -318,6 +319,46 @@ def test_other_calls_run_as_ever(place, options, reason):
     model, eager = twins(place)
     assert generated(model, **options).sequences.equal(generated(eager, **options).sequences)
     assert counts(model, "decoding") == (0, 1) and reason in reasons(model, "decoding")
+
+
+def with_static_cache(model, **options):
+    return generated(
+        model, cache_implementation="static", return_dict_in_generate=False, output_scores=False, **options
+    )
+
+
+def test_a_static_cache_that_nobody_sees_needs_no_compiler(place):
+    model, eager = twins(place, "mistral", sliding_window=5)
+    for length in (7, 12):
+        assert with_static_cache(model, length=length).equal(generated(eager, length=length).sequences)
+    assert counts(model, "decoding") == (2, 0) and len(programs(model)) == 1
+
+
+def test_what_cannot_be_captured_gets_its_static_cache_next_time(place):
+    model, eager = twins(place, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    for _ in range(2):
+        assert with_static_cache(model, disable_compile=True).equal(generated(eager).sequences)
+    assert counts(model, "decoding") == (0, 2) and "torch.compile" in reasons(model, "decoding")
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_compiled_step_runs_ahead_unless_that_would_show(place, has_hook):
+    (model, eager), steps = twins(place), []
+
+    def backend(graph, _):
+        return lambda *args: steps.append(1) or graph(*args)
+
+    if has_hook:
+        model.lm_head.register_forward_hook(lambda *_: None)
+    options = {"do_sample": True, "eos_token_id": [*range(20, 50)], "min_new_tokens": 4}
+    (config := transformers.CompileConfig(backend=backend, mode=None))._compile_all_devices = True
+    ours = with_static_cache(model, compile_config=config, **options), torch.rand(2, device=place)
+    theirs = generated(eager, **options).sequences, torch.rand(2, device=place)
+    assert ours[0].equal(theirs[0]) and 7 + 4 < ours[0].shape[1] < 7 + NEW
+    if not has_hook:
+        assert ours[1].equal(theirs[1]) and len(steps) == ours[0].shape[1] - 7
+    elif place.type == "cpu":  # On a GPU, newer releases of transformers defer the check themselves.
+        assert len(steps) == ours[0].shape[1] - 8
 
 
 def test_a_cache_of_states_runs_as_ever(place):

@@ -120,8 +120,8 @@ def test_a_few_tokens_experts_need_no_sort(place, model_type, options):
     eager = mixture(model_type, initializer_range=0.2, **options).to(place).eval()
     model = polykernel.kernelize(copy.deepcopy(eager))
     assert_agree((model, eager), rows=3)
-    assert "expert_product" in map(name_of, programs(model)[-1].nodes)
-    assert_agree((model, eager))
+    assert {"route", "expert_product"} <= {*map(name_of, programs(model)[-1].nodes)}
+    assert_agree((model, eager), rows=1)
     assert_ends_with(model, [*ATTENTION, *EXPERTS])
 
 
@@ -129,7 +129,7 @@ def test_mxfp4_experts_and_sinks(place, checkpoint):
     model, eager = polykernel.kernelize(load(checkpoint, place)), dequantised(checkpoint, place)
     for ours, theirs in zip(model.model.layers, eager.model.layers, strict=True):
         theirs.self_attn.sinks.data = ours.self_attn.sinks.data.normal_(0, 3)
-    assert_agree((model, eager))
+    assert_agree((model, eager), rows=1)
     assert_ends_with(model, [*ATTENTION, *EXPERTS[:-1], "clamped_swiglu", "expert_matvec"])
 
 

@@ -156,7 +156,7 @@ def plan_matvec(
         gemm = tiles.one_packed_row
         while gemm.warps > 1 and -width % gemm.depth > width // 6:  # Lanes past the end take as long.
             gemm = replace(gemm, depth=gemm.depth // 2, warps=gemm.warps // 2)
-        return replace(gemm, cols=max(gemm.cols // matrices, 1))
+        return gemm
     gemm, whole = tiles.one_row, tiles.whole_row
     gemm = whole if whole and gemm.depth < width <= whole.depth else gemm
     if height <= tiles.thin_height:  # It is bound by latency, so a program takes all that it can of one row.

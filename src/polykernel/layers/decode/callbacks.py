@@ -19,7 +19,7 @@ def is_stock(method: Any) -> bool:
 
 
 def has_callbacks(given: Iterable[object]) -> bool:
-    """Whether any of these processors, criteria and streamers may run the user's code."""
+    """Whether any of these processors, criteria, streamers or layers may run the user's code."""
     classes = (type(each) for each in given if each is not None)
     return any(
         not cls.__module__.startswith(_LIBRARIES) or cls.__name__ == _CALLS_THE_USERS for cls in classes

@@ -12,7 +12,7 @@ from weakref import ref
 import torch
 from torch import nn
 
-from ..._compat import subclasses
+from ..._compat import generation, subclasses
 from ..._compat.modes import has_function_modes, intercepted
 from ..._compat.modules import GRADIENT_HOOKS, is_compiled, is_watched
 from ...recognize.formulas import Refusal
@@ -26,7 +26,7 @@ NO_MEMORY = "the device's memory was too full"
 _BACK_OFF, _MOST_VERSIONS, _MOST_FORMS, _MOST_RUNNERS = 16, 3, 16, 6
 # `generate`'s own, or swapped by PEFT and TRL in each call.
 _UNREAD = {*GRADIENT_HOOKS, "generation_config", "prepare_inputs_for_generation"}
-_UNREAD |= {"_prepare_encoder_decoder_kwargs_for_generation"}
+_UNREAD |= {*generation.OWN_ATTRIBUTES}
 
 
 @dataclass(eq=False)
@@ -53,6 +53,7 @@ class _Version:
 class Kept:
     def __init__(self, model: nn.Module) -> None:
         self.versions, self._lock = (versions := list[_Version]()), threading.Lock()
+        self.prefers_compiler = False  # Once a call that asked for a static cache could not be captured.
         self._unknown: dict[Form, Known] = {}  # They count the calls for which no version has anything.
         self._idle = idle = list[tuple[Known, Any]]()
         self._witnesses = [ref(model, partial(clear_lists, versions, idle))]

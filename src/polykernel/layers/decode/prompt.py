@@ -21,7 +21,7 @@ from .tracing import trace
 
 _LAST = "logits_to_keep"
 # Up to so many tokens in all rows, the host takes longer over a pass than an H100 does with Llama 8B.
-_FEWEST_TOKENS, MOST_TOKENS = 64, 256
+_FEWEST_TOKENS, MOST_TOKENS = 64, 512
 
 
 def read_prompt(model: Any, kept: Kept, inputs: Mapping[str, Any]) -> Any:

@@ -112,7 +112,7 @@ def decode_attention(
     start_next(PDL)
     now = tl.load(position).to(tl.int32)
     oldest = tl.maximum(now - window + 1, 0)
-    span = tl.cdiv(tl.cdiv(now - oldest, splits), COLS) * COLS
+    span = tl.cdiv(now - oldest, splits)
     dims, value_dims = tl.arange(0, DIMS)[None, :], tl.arange(0, VALUE_DIMS)[None, :]
     if INTERLEAVED:
         is_first, distance = dims % 2 == 0, 1

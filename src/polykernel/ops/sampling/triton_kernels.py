@@ -167,9 +167,9 @@ def _filter(
     if top_k > 0:
         least = _kth_largest(scores, kept, count, top_k, least, top, SIZE, ROWS, COLS)
 
-    rival = token
-    while rival >= 0:
-        token, own = rival, tl.load(scores + rival)
+    is_open = count > 0
+    while is_open:
+        own = tl.load(scores + token)
         total, above = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
         keys, rivals = tl.full((ROWS, COLS), NO_KEY, tl.float32), tl.zeros((ROWS, COLS), tl.int32)
         for start in range(0, count, ROWS):
@@ -183,7 +183,9 @@ def _filter(
             keys, rivals = tl.where(wins, key, keys), tl.where(wins, tokens, rivals)
         _, rival = _best(keys, rivals, tl.full((), NO_KEY, tl.float32), -1)
         is_in = (own >= least) & (tl.exp(_gap(own, top)) >= min_p)
-        rival = tl.where(is_in & ((top_p >= 1) | (tl.sum(above) < top_p * tl.sum(total))), -1, rival)
+        is_in &= (top_p >= 1) | (tl.sum(above) < top_p * tl.sum(total))
+        is_open = tl.where(is_in, -1, rival) >= 0
+        token = tl.where(is_open, rival, token)
     return token
 
 

@@ -2,12 +2,13 @@
 
 from ..program import Node, Program
 from . import attention, experts, products, surroundings
+from .routers import with_routers
 from .simplifying import simplified
 from .uses import Uses
 
 
 def fused(program: Program) -> Program:
-    program = simplified(program)
+    program = with_routers(simplified(program))
     for rule in (*experts.RULES, *products.RULES, *surroundings.RULES, *attention.RULES):
         uses, nodes = Uses(program), list[Node]()
         found = [rule(node, uses) for node in program.nodes]
