@@ -5,9 +5,9 @@
 
 The models have published shapes and random weights, in bf16. A call makes 128 greedy tokens, and its rate is
 steps a second over the whole call. `decoding` leaves out the time of a call that makes only the first token.
-The limit is the copy rate over the bytes of weights that a step reads. "compile" is torch.compile of the
-forward with a static cache, and "both" is that on a kernelized model. "static" is a kernelized model that is
-only given `cache_implementation="static"`, for which transformers would compile.
+The limit is the copy rate over the bytes of weights that a step reads. "compile" has a static cache and
+transformers' default `compile_config`, and "both" is that on a kernelized model. "static" is a kernelized
+model with just the static cache, for which an untouched one would compile too.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from typing import Any
 import lora
 import torch
 from models import EXPERT_FIELDS, FIELDS, MODELS
-from transformers import AutoConfig
+from transformers import AutoConfig, CompileConfig
 
 import polykernel
 from polykernel.measure.compare.lora import quantized, with_lora
@@ -87,11 +87,10 @@ def copy_rate() -> float:
 
 def measure(model: Any, job: Job, contender: str, rate: float) -> lora.Result:
     model = (polykernel.kernelize(model) if contender in (OURS, BOTH, STATIC) else model).eval()
-    if contender in (COMPILE, BOTH):
-        model.forward = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)
     tokens = torch.randint(model.config.vocab_size, (job.rows, job.prompt), device=lora.DEVICE)
     options = SAMPLING if job.samples else {"do_sample": False}
     options = options | ({"cache_implementation": "static"} if contender in (COMPILE, BOTH, STATIC) else {})
+    options |= {"compile_config": CompileConfig()} if contender in (COMPILE, BOTH) else {}
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     generate = partial(model.generate, **inputs, eos_token_id=None, **options)
     whole = partial(generate, max_new_tokens=NEW_TOKENS)

@@ -338,27 +338,32 @@ def test_what_cannot_be_captured_gets_its_static_cache_next_time(place):
     model, eager = twins(place, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     for _ in range(2):
         assert with_static_cache(model, disable_compile=True).equal(generated(eager).sequences)
-    assert counts(model, "decoding") == (0, 2) and "torch.compile" in reasons(model, "decoding")
+    assert counts(model, "decoding") == (0, 2) and "DynamicCache" in reasons(model, "decoding")
 
 
 @pytest.mark.parametrize("has_hook", [False, True])
-def test_a_compiled_step_runs_ahead_unless_that_would_show(place, has_hook):
-    (model, eager), steps = twins(place), []
-
-    def backend(graph, _):
-        return lambda *args: steps.append(1) or graph(*args)
-
+def test_the_compiler_gets_the_models_own_step_unless_that_would_show(place, has_hook):
+    (model, eager), graphs = twins(place), []
     if has_hook:
         model.lm_head.register_forward_hook(lambda *_: None)
-    options = {"do_sample": True, "eos_token_id": [*range(20, 50)], "min_new_tokens": 4}
-    (config := transformers.CompileConfig(backend=backend, mode=None))._compile_all_devices = True
-    ours = with_static_cache(model, compile_config=config, **options), torch.rand(2, device=place)
-    theirs = generated(eager, **options).sequences, torch.rand(2, device=place)
-    assert ours[0].equal(theirs[0]) and 7 + 4 < ours[0].shape[1] < 7 + NEW
-    if not has_hook:
-        assert ours[1].equal(theirs[1]) and len(steps) == ours[0].shape[1] - 7
-    elif place.type == "cpu":  # On a GPU, newer releases of transformers defer the check themselves.
-        assert len(steps) == ours[0].shape[1] - 8
+    config = transformers.CompileConfig(
+        backend=lambda graph, _: graphs.append(graph.code) or graph, mode=None
+    )
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    for _ in range(2):
+        assert with_static_cache(model, compile_config=config).equal(generated(eager).sequences)
+        for each in (model, eager):
+            each.lm_head.weight.data.neg_()
+    assert len(graphs) == 1 and ("polykernel" in graphs[0]) == has_hook
+
+
+def test_what_a_compiled_step_sets_reaches_the_model(place):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    models = twins(place, layers=1, rope_parameters=rope, max_position_embeddings=22)
+    (config := transformers.CompileConfig(backend="eager", mode=None))._compile_all_devices = True
+    assert torch.equal(*(with_static_cache(each, compile_config=config) for each in models))
+    assert [int(each.model.rotary_emb.max_seq_len_cached) for each in models] == [24, 24]
 
 
 def test_a_cache_of_states_runs_as_ever(place):

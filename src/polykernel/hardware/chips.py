@@ -64,6 +64,8 @@ class DecodeTiles:
     few_rows: MatvecTile = MatvecTile(rows=16, cols=32, depth=64, stages=2, warps=2)
     thin_height: int = 256
     """With up to so many outputs, as an adapter or a router has, each row of inputs has its own programs."""
+    tall_height: int = MAX_TILES
+    """From so many rows of weights there are programs to spare, and each does better with half the warps."""
     one_packed_row: MatvecTile = MatvecTile(rows=1, cols=2, depth=2048, stages=1, warps=4)
     """For 4-bit weights."""
     few_packed_rows: MatvecTile = MatvecTile(rows=16, cols=16, depth=128, stages=1, warps=4)

@@ -27,10 +27,11 @@ HOPPER_ADAPTERS = AdapterTiles(
     gate_backward=GemmTile(rows=64, cols=64, depth=16, stages=3, warps=4),
 )
 HOPPER_DECODE = DecodeTiles(
-    one_row=MatvecTile(rows=1, cols=4, depth=2048, stages=1, warps=4),
+    one_row=MatvecTile(rows=1, cols=4, depth=2048, stages=1, warps=8),
     whole_row=MatvecTile(rows=1, cols=4, depth=4096, stages=1, warps=8),
     few_rows=MatvecTile(rows=8, cols=16, depth=128, stages=4, warps=4, splits=4),
-    one_packed_row=MatvecTile(rows=1, cols=8, depth=2048, stages=1, warps=4),
+    one_packed_row=MatvecTile(rows=1, cols=8, depth=2048, stages=1, warps=8),
+    tall_height=16384,
     few_packed_rows=MatvecTile(rows=8, cols=16, depth=256, stages=1, warps=4, splits=4),
     shuffles=True,
     attention=GemmTile(rows=16, cols=64, depth=128, stages=1, warps=4),

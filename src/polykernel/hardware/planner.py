@@ -141,32 +141,28 @@ def plan_matvec(
     chip: Chip, *, rows: int, width: int, height: int, element_bytes: int, matrices: int, is_packed: bool
 ) -> MatvecTile:
     """A program has as many bytes of weights in flight, whatever their dtype and the number of matrices."""
-    tiles = chip.decode
+    tiles, is_tall = chip.decode, height * matrices >= chip.decode.tall_height
     if rows > 1 and height > tiles.thin_height:
-        gemm = tiles.few_packed_rows if is_packed else tiles.few_rows
-        depth = max(
-            PACKED_DEPTH if is_packed else SMALLEST_SIDE, gemm.depth // (element_bytes // 2) ** 2 // matrices
-        )
-        splits = (
-            gemm.splits if element_bytes < COMPUTE_BYTES else 1
-        )  # Only tensor cores have products to spare.
+        gemm, least = (tiles.few_packed_rows, PACKED_DEPTH) if is_packed else (tiles.few_rows, SMALLEST_SIDE)
+        depth = max(least, gemm.depth // (element_bytes // 2) ** 2 // matrices)
+        # Only tensor cores have products to spare.
+        splits = gemm.splits if element_bytes < COMPUTE_BYTES else 1
         rows = gemm.rows if rows <= gemm.rows and splits > 1 else SMALLEST_SIDE
         return replace(gemm, rows=rows, depth=depth, splits=splits)
     if is_packed:
         gemm = tiles.one_packed_row
-        while gemm.warps > 1 and -width % gemm.depth > width // 6:  # Lanes past the end take as long.
-            gemm = replace(gemm, depth=gemm.depth // 2, warps=gemm.warps // 2)
+        while gemm.warps > 1 and (is_tall or -width % gemm.depth > width // 6):  # Idle lanes take as long.
+            gemm, is_tall = replace(gemm, depth=gemm.depth // 2, warps=gemm.warps // 2), False
         return gemm
     gemm, whole = tiles.one_row, tiles.whole_row
-    gemm = whole if whole and gemm.depth < width <= whole.depth else gemm
     if height <= tiles.thin_height:  # It is bound by latency, so a program takes all that it can of one row.
         gemm = whole if whole and gemm.depth < width else gemm
-        return replace(
-            gemm, cols=1, depth=min(gemm.cols * gemm.depth // matrices // 2, ceil_power_of_two(width))
-        )
+        depth = min(gemm.cols * gemm.depth // matrices // 2, ceil_power_of_two(width))
+        return replace(gemm, cols=1, depth=depth)
+    gemm = whole if whole and gemm.depth < width <= whole.depth else gemm
     depth = min(gemm.depth, ceil_power_of_two(width))
     cols = min(gemm.cols * gemm.depth // depth // (matrices * element_bytes // 2), SMALLEST_SIDE)
-    return replace(gemm, cols=max(cols, 1), depth=depth)
+    return replace(gemm, cols=max(cols, 1), depth=depth, warps=gemm.warps // 2 if is_tall else gemm.warps)
 
 
 def plan_decode_attention(chip: Chip, *, dim: int, element_bytes: int) -> GemmTile:

@@ -1,6 +1,7 @@
 """transformers' own `generate`, as a copy that finds our loop; and the report's count of its calls."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import partial, wraps
 from typing import Any
 
@@ -19,13 +20,7 @@ from .decoder import Decoder
 from .forms import NOT_DYNAMIC
 from .kept import KIND, Kept
 from .loop import MAKE_INPUTS, run_loop
-from .static import (
-    CompiledSteps,
-    asks_for_compiler,
-    dynamic_cache_for,
-    may_take_an_extra_step,
-    name_of_unseen_cache,
-)
+from .static import WithOwnForwards, asks_for_compiler, dynamic_cache_for, name_of_unseen_cache
 
 _ENTRY = Outcome(KIND, True, "for greedy search and sampling in generate")
 _OTHER_MODE = "it was beam search or assisted decoding"
@@ -74,33 +69,23 @@ def _count(record: Record, reason: str | None) -> None:
 
 
 def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given: Any) -> Any:
-    kept, static = Kept.of(model, record), name_of_unseen_cache(given)
-    decoder = _obstacle(model, given) or _decoder_for(
-        model, kept, input_ids.shape[1], given, is_static=bool(static)
-    )
-    if isinstance(decoder, str):
-        _count(record, decoder)
-        return loop(model, input_ids, **given)
-    if is_swapped := static and type(decoder) is Decoder:
-        given[static] = dynamic_cache_for(model)
+    criteria, config, kept = given["stopping_criteria"], given["generation_config"], Kept.of(model, record)
+    callbacks = has_callbacks((*given["logits_processor"], *criteria, given.get("streamer")))
+    static = name_of_unseen_cache(given)
+    static = None if static and (kept.prefers_compiler or asks_for_compiler(model, config)) else static
+    has_cache = static or any(map(is_dynamic_cache, given.values()))
+    if reason := _obstacle(model, given) or (None if has_cache else NOT_DYNAMIC):
+        _count(record, reason)
+        with closing(WithOwnForwards(model)) as stand_in:
+            return loop(model if callbacks else stand_in, input_ids, **given)
+    given |= {static: dynamic_cache_for(model)} if static else {}
+    decoder = Decoder(model, kept, criteria.max_length - input_ids.shape[1] - 1, has_callbacks=callbacks)
     try:
         return run_loop(loop, model, kept, decoder, input_ids, given)
     finally:
-        decoder.close(is_returned=given["generation_config"].return_dict_in_generate)
-        kept.prefers_compiler |= bool(is_swapped and decoder.refusal)
+        decoder.close(is_returned=config.return_dict_in_generate)
+        kept.prefers_compiler |= bool(static and decoder.refusal)
         _count(record, decoder.refusal or (None if decoder.has_replayed else _SHORT))
-
-
-def _decoder_for(model: Any, kept: Kept, length: int, given: Mapping[str, Any], *, is_static: bool) -> Any:
-    """Or why there is none."""
-    criteria = given["stopping_criteria"]
-    callbacks = has_callbacks((*given["logits_processor"], *criteria, given.get("streamer")))
-    if is_static and (kept.prefers_compiler or asks_for_compiler(model, given["generation_config"])):
-        may_look_ahead = may_take_an_extra_step(model) and not callbacks
-        return CompiledSteps(model, length) if may_look_ahead else CompiledSteps.refusal
-    if is_static or any(map(is_dynamic_cache, given.values())):
-        return Decoder(model, kept, criteria.max_length - length - 1, has_callbacks=callbacks)
-    return NOT_DYNAMIC
 
 
 def _obstacle(model: Any, given: Mapping[str, Any]) -> str | None:

@@ -65,9 +65,7 @@ class _Model:
         self, model: Any, kept: Kept, decoder: Decoder, may_look_ahead: Callable[[int], bool]
     ) -> None:
         self._model, self._decoder, self._may_look_ahead = model, decoder, may_look_ahead
-        self._is_stock = (
-            all(is_stock(getattr(model, name)) for name in MAKE_INPUTS) and type(decoder) is Decoder
-        )
+        self._is_stock = all(is_stock(getattr(model, name)) for name in MAKE_INPUTS)
         self._kept = kept
         self._arguments: dict[str, Any] = {}  # For the next inputs.
         self._catch_up: Any = None
@@ -78,10 +76,6 @@ class _Model:
     def __getattr__(self, name: str) -> Any:
         own = {generation.UPDATE: self._update, generation.PREFILL: self._read_prompt}
         return own[name] if name in own else getattr(self._model, name)
-
-    def get_compiled_call(self, *args: Any) -> Any:
-        vars(self._decoder)["forward"] = self._model.get_compiled_call(*args)
-        return self
 
     def _read_prompt(self, *args: Any, **kwargs: Any) -> Any:
         before, CURRENT.is_prompt = CURRENT.is_prompt, True

@@ -1,14 +1,18 @@
-"""A call with `cache_implementation="static"`, which asks transformers to compile the step."""
+"""A call with a static cache, which asks transformers to compile the step."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from torch import nn
 
 from ..._compat import generation
-from ..._compat.modules import forward_hooks, is_compiled, is_watched
+from ..._compat.modules import forward_hooks, is_compiled, is_watched, own_buffers, own_parameters
+from ...recognize import Experts
 from ..binding import is_ours
+from ..padding.copies import plain_copies
+from ..record import record_of
 from .callbacks import has_callbacks
 
 _LAYERS = "StaticLayer", "StaticSlidingWindowLayer"
@@ -16,14 +20,14 @@ _LAYERS = "StaticLayer", "StaticSlidingWindowLayer"
 
 def name_of_unseen_cache(given: Mapping[str, Any]) -> str | None:
     """Of a StaticCache that only this call will see."""
-    name, cache = next(
+    name, found = next(
         ((name, x) for name, x in given.items() if type(x).__name__ == "StaticCache"), (None, None)
     )
-    if cache is None or generation.was_passed_in(cache) or given["generation_config"].return_dict_in_generate:
+    if found is None or generation.was_passed_in(found) or given["generation_config"].return_dict_in_generate:
         return None
     return (
         name
-        if not cache.offloading and all(type(each).__name__ in _LAYERS for each in cache.layers)
+        if not found.offloading and all(type(each).__name__ in _LAYERS for each in found.layers)
         else None
     )
 
@@ -37,33 +41,53 @@ def asks_for_compiler(model: Any, config: Any) -> bool:
     return config.compile_config is not None or any(map(is_compiled, model.modules()))
 
 
-def may_take_an_extra_step(model: Any) -> bool:
-    """Whether no code of the user's would notice."""
-    modules = [*model.modules()]
-    wrapped = (each for each in modules if "forward" in vars(each) and not is_ours(each, "forward"))
-    is_seen = (
-        is_watched(nn.Module) or has_callbacks(modules) or any(any(forward_hooks(each)) for each in modules)
+class WithOwnForwards:
+    """The loop's `self`. For one token our forwards would only add to the guards that each step must check.
+
+    So torch.compile gets a copy of the modules without them, which shares their tensors.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._tables: list[tuple[Any, Any, dict[str, Any]]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self._model(**inputs)
+
+    def get_compiled_call(self, config: Any) -> Any:
+        if not _may_be_copied([*self._model.modules()]):
+            return self._model.get_compiled_call(config)
+
+        # The prompt's pass comes first, and may change the model.
+        compiled = cache(lambda: self._compile(config))
+        return lambda **inputs: compiled()(**inputs)
+
+    def _compile(self, config: Any) -> Any:
+        copies = plain_copies([*self._model.modules()])
+        for module, copy in copies.items():
+            for table in (own_parameters, own_buffers):
+                table(copy).update(table(module))  # type: ignore[attr-defined]
+        vars(root := copies[self._model]).pop(generation.COMPILED_CALL, None)
+        compiled = root.get_compiled_call(config)  # type: ignore[operator]
+        vars(root).pop(generation.COMPILED_CALL, None)  # It would be a cycle that holds the weights.
+        for module, copy in copies.items():
+            self._tables += [(table(module), table(copy), dict(table(copy))) for table in (vars, own_buffers)]
+        return compiled
+
+    def close(self) -> None:
+        """A forward may have set attributes or buffers, as dynamic RoPE's does."""
+        for own, copied, before in self._tables:
+            own.update({name: x for name, x in copied.items() if before.get(name) is not x})
+
+
+def _may_be_copied(modules: Sequence[nn.Module]) -> bool:
+    """No code of the user's may meet a copy, and a model's own experts may not compile."""
+    wrapped = any("forward" in vars(each) and not is_ours(each, "forward") for each in modules)
+    has_hooks = is_watched(nn.Module) or any(any(forward_hooks(each)) for each in modules)
+    has_experts = any(isinstance(getattr(record_of(each), "formula", None), Experts) for each in modules)
+    return not (
+        wrapped or has_hooks or has_experts or has_callbacks(modules) or any(map(is_compiled, modules))
     )
-    return not is_seen and all(map(is_compiled, wrapped))
-
-
-class CompiledSteps:
-    """As a `Decoder`, for a step that torch.compile runs. Its guards are checked while the device works."""
-
-    refusal, has_replayed = "it left its static cache to torch.compile", False
-
-    def __init__(self, model: Any, length: int) -> None:
-        self.forward, self.position, self.is_running = model, length, False
-
-    def step(self, inputs: Mapping[str, Any], launched: Any) -> Any:
-        self.position, self.is_running = self.position + 1, True
-        return launched or self.forward(**inputs)
-
-    def launch(self, inputs: Mapping[str, Any]) -> Any:
-        return self.forward(**inputs)
-
-    def stops_for_a_change(self) -> bool:
-        return False
-
-    def close(self, *, is_returned: bool) -> None:
-        self.is_running = False
