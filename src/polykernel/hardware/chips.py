@@ -68,7 +68,8 @@ class DecodeTiles:
     """From so many rows of weights there are programs to spare, and each does better with half the warps."""
     one_packed_row: MatvecTile = MatvecTile(rows=1, cols=2, depth=2048, stages=1, warps=4)
     """For 4-bit weights."""
-    few_packed_rows: MatvecTile = MatvecTile(rows=16, cols=16, depth=128, stages=1, warps=4)
+    few_packed_rows: MatvecTile | None = MatvecTile(rows=16, cols=16, depth=128, stages=1, warps=4)
+    """None with no tensor cores."""
     shuffles: bool = False
     """Whether codes are looked up across a warp's lanes, in NVIDIA's assembly."""
     attention: GemmTile = GemmTile(rows=16, cols=16, depth=128, stages=1, warps=8)

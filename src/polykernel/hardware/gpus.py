@@ -48,7 +48,9 @@ FMA_GROUPED = GroupedGemmTiles(
         (17, GemmTile(rows=32, cols=32, depth=32, stages=2, warps=4)),
     ),
 )
-FMA_DECODE = DecodeTiles(few_rows=MatvecTile(rows=16, cols=32, depth=32, stages=2, warps=2), head_bytes=256)
+FMA_DECODE = DecodeTiles(
+    few_rows=MatvecTile(rows=16, cols=32, depth=32, stages=2, warps=2), few_packed_rows=None, head_bytes=256
+)
 # A wave of 32 has half the threads to decode with, and spills with the usual tiles.
 RDNA_GROUPED = GroupedGemmTiles(
     packed=((0, GemmTile(rows=16, cols=64, depth=64, stages=2, warps=4)), *GroupedGemmTiles().packed[1:]),

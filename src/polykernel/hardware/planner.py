@@ -142,8 +142,14 @@ def plan_matvec(
 ) -> MatvecTile:
     """A program has as many bytes of weights in flight, whatever their dtype and the number of matrices."""
     tiles, is_tall = chip.decode, height * matrices >= chip.decode.tall_height
-    if rows > 1 and height > tiles.thin_height:
-        gemm, least = (tiles.few_packed_rows, PACKED_DEPTH) if is_packed else (tiles.few_rows, SMALLEST_SIDE)
+    gemm = tiles.few_packed_rows if is_packed else tiles.few_rows
+    if (
+        gemm
+        and rows > 1
+        and height > tiles.thin_height
+        and not (is_packed and element_bytes == COMPUTE_BYTES)
+    ):
+        least = PACKED_DEPTH if is_packed else SMALLEST_SIDE
         depth = max(least, gemm.depth // (element_bytes // 2) ** 2 // matrices)
         # Only tensor cores have products to spare.
         splits = gemm.splits if element_bytes < COMPUTE_BYTES else 1

@@ -43,6 +43,10 @@ class Buffer:
     def shifted(self, elements: int) -> "Buffer":
         return replace(self, offset=self.offset + elements)
 
+    def as_words(self) -> "Buffer":
+        """Contiguous, aligned bytes as int32, since Ascend's compiler cannot cast a pointer."""
+        return Buffer(self.slot, (self.numel // 4,), (1,), torch.int32, self.misalignment, self.offset // 4)
+
 
 @final
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Launch:
 
     def __call__(self, tensors: Sequence[Any], /) -> None:
         matrices = [_descriptor(blocks, tensors) for blocks in self.blocks]
-        pointers = [buffer and _view(tensors[buffer.slot], buffer.offset) for buffer in self.pointers]
+        pointers = [buffer and _view(tensors[buffer.slot], buffer) for buffer in self.pointers]
         scalars = resolved(self.scalars, tensors)
         self.kernel[self.grid](*matrices, *pointers, *scalars, **self.constants, **self.options)
 
@@ -176,7 +176,11 @@ class _MockTensor:
         return 2**63 - 1  # Keeps AMD's compiler from assuming that offsets fit 32 bits.
 
 
-def _view(tensor: torch.Tensor, offset: int) -> torch.Tensor:
+def _view(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
+    tensor, offset = (
+        tensor if tensor.dtype == buffer.dtype else tensor.view(-1).view(buffer.dtype),
+        buffer.offset,
+    )
     return tensor.detach().as_strided((1,), (1,), tensor.storage_offset() + offset) if offset else tensor
 
 
@@ -185,5 +189,5 @@ def _descriptor(blocks: Blocks, tensors: Sequence[Any] | None) -> object:
     from triton.tools.tensor_descriptor import TensorDescriptor  # Older versions lack it.
 
     buffer = blocks.buffer
-    base = _MockTensor(buffer) if tensors is None else _view(tensors[buffer.slot], buffer.offset)
+    base = _MockTensor(buffer) if tensors is None else _view(tensors[buffer.slot], buffer)
     return TensorDescriptor(base, list(buffer.shape), list(buffer.strides), list(blocks.shape))

@@ -3,7 +3,6 @@
 import triton.language as tl
 
 from ...hardware import Tile, describe, plan_grid
-from ...hardware.tiling import ceil_power_of_two
 from ...runtime.plan import Buffer, Plan
 from ...runtime.triton_launch import kernel, launch
 from ...runtime.triton_math import round_to
@@ -14,7 +13,7 @@ from ..matvec.triton import Experts, multiply
 from ..mx.formats import BLOCK
 from .reference import Arguments
 
-_SUMMED = 2048  # Numbers in one program, which is bound by latency.
+_COLS_PER_LANE = 8
 
 
 def run(plan: Plan, call: Arguments, result: Buffer) -> None:
@@ -31,10 +30,8 @@ def run(plan: Plan, call: Arguments, result: Buffer) -> None:
     rows = plan.empty((tokens * k, width), x.dtype) if call.gates else result
     multiply(plan, layers, [rows], Experts(call.experts, *call.weight.shape[:2]))
     if call.gates:
-        choices = ceil_power_of_two(k)
-        tile = Tile(
-            choices, max(_SUMMED // choices, 8), min(4, chip.max_warps), 4 * _SUMMED, "a token's rows"
-        )
+        cols = _COLS_PER_LANE * max(chip.warp_width, 32)
+        tile = Tile(1, cols, 1, 4 * k * cols, "a token's rows")
         launch(
             plan,
             add_choices,
@@ -61,22 +58,23 @@ def add_choices(
     WIDTH: tl.constexpr,
     K: tl.constexpr,
     EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
     COLS: tl.constexpr,
     PDL: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
+    """It uses no shared memory: on Hopper, a kernel that does overlaps badly with `matvec`."""
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     start_next(PDL)
     ready = wait_for_previous(PDL)
     first, last, step = own_tiles(tiles, LOOPS)
     for tile in range(first, last, step):
         token, cols = tl.cast(tile // ACROSS, tl.int64), tile % ACROSS * COLS + tl.arange(0, COLS)
-        slots, exists = ready + token * K + tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[:, None] < K
-        expert, gate = tl.load(experts + slots, exists, 0), tl.load(gates + slots, exists, 0.0)
-        terms = tl.load(rows + slots * WIDTH + cols[None, :], exists & (cols[None, :] < WIDTH), 0.0)
-        gate = tl.where((expert >= 0) & (expert < EXPERTS), gate.to(tl.float32), 0.0)
-        total = tl.sum(terms.to(tl.float32) * gate, 0)
+        total = tl.zeros((COLS,), tl.float32)
+        for choice in tl.static_range(K):
+            slot = ready + token * K + choice
+            expert, gate = tl.load(experts + slot), tl.load(gates + slot).to(tl.float32)
+            terms = tl.load(rows + slot * WIDTH + cols, cols < WIDTH, 0.0).to(tl.float32)
+            total = tl.fma(terms, tl.where((expert >= 0) & (expert < EXPERTS), gate, 0.0), total)
         if residual is not None:
             shortcut = tl.load(residual + ready + token * WIDTH + cols, cols < WIDTH, 0.0)
             total = round_to(total, result) + shortcut.to(tl.float32)

@@ -53,6 +53,7 @@ def multiply(plan: Plan, call: Arguments, results: Sequence[Buffer], experts: Ex
         is_packed=bool(call.block),
     )
     like = plan.empty((1,), call.dtype) if call.dtype != call.result_dtype else results[0]
+    weights = [each.as_words() for each in call.weights] if call.block else call.weights
     step = MOST_WEIGHTS if call.gate or chip.selects_pointers else 1
     for first in range(0, len(call.weights), step):
         own = slice(first, first + step)
@@ -64,7 +65,7 @@ def multiply(plan: Plan, call: Arguments, results: Sequence[Buffer], experts: Ex
             [x or next(filter(None, each[own]), None) for x in each[own]] for each in (call.downs, call.ups)
         ]
         scales = zip(*map(call.scales_of, range(len(call.weights))[own]), strict=True)
-        groups = results[own], call.weights[own], call.biases[own], *adapters, *scales
+        groups = results[own], weights[own], call.biases[own], *adapters, *scales
         launch(
             plan,
             triton_kernels.matvec,
@@ -85,6 +86,7 @@ def multiply(plan: Plan, call: Arguments, results: Sequence[Buffer], experts: Ex
             **_norm_constants(call.norm),
             FUNCTION=call.gate,
             BLOCK=call.block,
+            NESTED=len(call.scales) > len(call.weights),
             SHUFFLES=chip.decode.shuffles,
             EXPERTS=experts.total,
             EXPERT_ROWS=experts.height,

@@ -160,6 +160,7 @@ def matvec(
     ROUNDS_FIRST: tl.constexpr,
     FUNCTION: tl.constexpr,
     BLOCK: tl.constexpr,
+    NESTED: tl.constexpr,
     SHUFFLES: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_ROWS: tl.constexpr,
@@ -208,10 +209,10 @@ def matvec(
             is_inside = exists
 
         weight = _own(which, first_weight, second_weight, third_weight, COUNT)
-        scales, scale_table, groups, least = first_scales, first_scale_table, first_groups, first_offset
+        scales, scale_table, groups, least = x, x, x, x  # Older compilers cannot assign None.
         if first_scales is not None:
             scales = _own(which, first_scales, second_scales, third_scales, COUNT)
-        if first_offset is not None:
+        if NESTED:
             scale_table = _own(which, first_scale_table, second_scale_table, third_scale_table, COUNT)
             groups = _own(which, first_groups, second_groups, third_groups, COUNT)
             least = _own(which, first_offset, second_offset, third_offset, COUNT)
@@ -266,7 +267,7 @@ def matvec(
             else:
                 now = block
                 factors = factors_of(
-                    stored, scale_table, groups, least, own_rows, is_inside, here, WIDTH, BLOCK
+                    stored, scale_table, groups, least, own_rows, is_inside, here, WIDTH, BLOCK, NESTED
                 )
                 if GATED:
                     up_now = up_block
@@ -280,6 +281,7 @@ def matvec(
                         here,
                         WIDTH,
                         BLOCK,
+                        NESTED,
                     )
                 if WIDTH > STRIDE:
                     block = load_block(weight, own_rows, is_inside, after, like, WIDTH, DEPTH, BLOCK)

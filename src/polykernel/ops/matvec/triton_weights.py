@@ -28,7 +28,7 @@ def load_block(
     if BLOCK > 0:
         # With one word in each load, a thread has the codes for the eight inputs that it loads.
         places = start // 8 + tl.arange(0, DEPTH // 8)[None, :]
-        words = weight.to(tl.pointer_type(tl.int32)) + tl.multiple_of(rows * (WIDTH // 8) + places, [1, 1])
+        words = weight + tl.multiple_of(rows * (WIDTH // 8) + places, [1, 1])
         block = tl.load(words, exists & (places < WIDTH // 8), 0, eviction_policy="evict_first")
     else:
         places = start + tl.arange(0, DEPTH)[None, :]
@@ -68,11 +68,12 @@ def factors_of(
     start: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    NESTED: tl.constexpr,
 ) -> tl.tensor:
     """One for each word."""
     factors = stored
     if BLOCK > 0:
-        if offset is not None:
+        if NESTED:
             blocks = start // BLOCK + tl.arange(0, stored.shape[1])[None, :]
             groups = group_scales + ((rows * (WIDTH // BLOCK) + blocks).to(tl.uint64) // GROUP).to(tl.int64)
             of_group = tl.load(groups, exists & (blocks < WIDTH // BLOCK), 0.0).to(tl.float32)

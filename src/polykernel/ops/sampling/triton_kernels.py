@@ -12,6 +12,8 @@ from ...runtime.triton_tiles import own_tiles
 HIGHEST, LOWEST = tl.constexpr(2**31 - 1), tl.constexpr(-(2**31))
 INFINITY, MINUS_INFINITY = tl.constexpr(0x7F800000), tl.constexpr(-0x7F800001)
 NO_KEY = tl.constexpr(float("-inf"))
+# Ascend's compiler has no `while`. For a million tokens, the chance of needing more is under 1e-70.
+MOST_RIVALS = tl.constexpr(128)
 
 
 @triton.jit
@@ -111,21 +113,22 @@ def _kth_largest(
     COLS: tl.constexpr,
 ) -> tl.tensor:
     """By bisection, in which each bound moves on to a level that occurs. It is `low` if there are fewer."""
-    while low < high:
-        middle, reached = (low >> 1) + (high >> 1) + ((low | high) & 1), tl.zeros((ROWS, COLS), tl.int32)
-        above, below = tl.full((ROWS, COLS), HIGHEST, tl.int32), tl.full((ROWS, COLS), LOWEST, tl.int32)
-        for start in range(0, count, ROWS):
-            places = _places(groups, start, count, SIZE, ROWS, COLS)
-            level = tl.load(levels + places, places < SIZE, LOWEST)
-            reached += (level >= middle).to(tl.int32)
-            above = tl.minimum(above, tl.where(level >= middle, level, HIGHEST))
-            below = tl.maximum(below, tl.where(level < middle, level, LOWEST))
-        found = tl.sum(reached)
-        if found < k:
-            high = tl.max(below)
-        else:
-            low = tl.min(above)
-            high = tl.where(found == k, low, high)
+    for _round in range(32):
+        if low < high:
+            middle, reached = (low >> 1) + (high >> 1) + ((low | high) & 1), tl.zeros((ROWS, COLS), tl.int32)
+            above, below = tl.full((ROWS, COLS), HIGHEST, tl.int32), tl.full((ROWS, COLS), LOWEST, tl.int32)
+            for start in range(0, count, ROWS):
+                places = _places(groups, start, count, SIZE, ROWS, COLS)
+                level = tl.load(levels + places, places < SIZE, LOWEST)
+                reached += (level >= middle).to(tl.int32)
+                above = tl.minimum(above, tl.where(level >= middle, level, HIGHEST))
+                below = tl.maximum(below, tl.where(level < middle, level, LOWEST))
+            found = tl.sum(reached)
+            if found < k:
+                high = tl.max(below)
+            else:
+                low = tl.min(above)
+                high = tl.where(found == k, low, high)
     return low
 
 
@@ -168,24 +171,25 @@ def _filter(
         least = _kth_largest(scores, kept, count, top_k, least, top, SIZE, ROWS, COLS)
 
     is_open = count > 0
-    while is_open:
-        own = tl.load(scores + token)
-        total, above = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
-        keys, rivals = tl.full((ROWS, COLS), NO_KEY, tl.float32), tl.zeros((ROWS, COLS), tl.int32)
-        for start in range(0, count, ROWS):
-            tokens = _places(kept, start, count, SIZE, ROWS, COLS)
-            level = tl.load(scores + tokens, tokens < SIZE, LOWEST)
-            gap = tl.where(level >= least, _gap(level, top), NO_KEY)
-            share, is_above = tl.exp(gap), (level > own) | ((level == own) & (tokens > token))
-            total, above = total + share, above + tl.where(is_above, share, 0.0)
-            key = gap - tl.log(tl.load(noise + tokens, tokens < SIZE, 1.0).to(tl.float32))
-            wins = is_above & (share >= min_p) & (key > keys)
-            keys, rivals = tl.where(wins, key, keys), tl.where(wins, tokens, rivals)
-        _, rival = _best(keys, rivals, tl.full((), NO_KEY, tl.float32), -1)
-        is_in = (own >= least) & (tl.exp(_gap(own, top)) >= min_p)
-        is_in &= (top_p >= 1) | (tl.sum(above) < top_p * tl.sum(total))
-        is_open = tl.where(is_in, -1, rival) >= 0
-        token = tl.where(is_open, rival, token)
+    for _round in range(MOST_RIVALS):
+        if is_open:
+            own = tl.load(scores + token)
+            total, above = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
+            keys, rivals = tl.full((ROWS, COLS), NO_KEY, tl.float32), tl.zeros((ROWS, COLS), tl.int32)
+            for start in range(0, count, ROWS):
+                tokens = _places(kept, start, count, SIZE, ROWS, COLS)
+                level = tl.load(scores + tokens, tokens < SIZE, LOWEST)
+                gap = tl.where(level >= least, _gap(level, top), NO_KEY)
+                share, is_above = tl.exp(gap), (level > own) | ((level == own) & (tokens > token))
+                total, above = total + share, above + tl.where(is_above, share, 0.0)
+                key = gap - tl.log(tl.load(noise + tokens, tokens < SIZE, 1.0).to(tl.float32))
+                wins = is_above & (share >= min_p) & (key > keys)
+                keys, rivals = tl.where(wins, key, keys), tl.where(wins, tokens, rivals)
+            _, rival = _best(keys, rivals, tl.full((), NO_KEY, tl.float32), -1)
+            is_in = (own >= least) & (tl.exp(_gap(own, top)) >= min_p)
+            is_in &= (top_p >= 1) | (tl.sum(above) < top_p * tl.sum(total))
+            is_open = tl.where(is_in, -1, rival) >= 0
+            token = tl.where(is_open, rival, token)
     return token
 
 
