@@ -49,7 +49,7 @@ FMA_GROUPED = GroupedGemmTiles(
     ),
 )
 FMA_DECODE = DecodeTiles(
-    few_rows=MatvecTile(rows=16, cols=32, depth=32, stages=2, warps=2), few_packed_rows=None, head_bytes=256
+    few_rows=MatvecTile(rows=16, cols=16, depth=64, stages=2, warps=2), few_packed_rows=None, head_bytes=256
 )
 # A wave of 32 has half the threads to decode with, and spills with the usual tiles.
 RDNA_GROUPED = GroupedGemmTiles(

@@ -150,11 +150,10 @@ def plan_matvec(
         and not (is_packed and element_bytes == COMPUTE_BYTES)
     ):
         least = PACKED_DEPTH if is_packed else SMALLEST_SIDE
-        depth = max(least, gemm.depth // (element_bytes // 2) ** 2 // matrices)
-        # Only tensor cores have products to spare.
-        splits = gemm.splits if element_bytes < COMPUTE_BYTES else 1
-        rows = gemm.rows if rows <= gemm.rows and splits > 1 else SMALLEST_SIDE
-        return replace(gemm, rows=rows, depth=depth, splits=splits)
+        if element_bytes == COMPUTE_BYTES:  # Without tensor cores, a whole K step is in registers.
+            return MatvecTile(SMALLEST_SIDE, SMALLEST_SIDE, 2 * SMALLEST_SIDE, gemm.stages, gemm.warps)
+        rows = gemm.rows if rows <= gemm.rows else SMALLEST_SIDE
+        return replace(gemm, rows=rows, depth=max(least, gemm.depth // matrices))
     if is_packed:
         gemm = tiles.one_packed_row
         while gemm.warps > 1 and (is_tall or -width % gemm.depth > width // 6):  # Idle lanes take as long.
@@ -164,7 +163,9 @@ def plan_matvec(
     if height <= tiles.thin_height:  # It is bound by latency, so a program takes all that it can of one row.
         gemm = whole if whole and gemm.depth < width else gemm
         depth = min(gemm.cols * gemm.depth // matrices // 2, ceil_power_of_two(width))
-        return replace(gemm, cols=1, depth=depth)
+        return replace(
+            gemm, cols=1, depth=depth, warps=min(gemm.warps * max(depth // gemm.depth, 1), chip.max_warps)
+        )
     gemm = whole if whole and gemm.depth < width <= whole.depth else gemm
     depth = min(gemm.depth, ceil_power_of_two(width))
     cols = min(gemm.cols * gemm.depth // depth // (matrices * element_bytes // 2), SMALLEST_SIDE)

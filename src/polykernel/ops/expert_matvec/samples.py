@@ -43,7 +43,7 @@ def _sample(
 
 def _samples(make: Maker) -> Iterator[Sample]:
     yield _sample(make, "plain", 2, 2, (4, 12, 40))
-    yield _sample(make, "a gate", 1, 3, (5, 18, 72), "bias, padding", gate="silu")
+    yield _sample(make, "a gate", 2, 3, (5, 38, 72), "bias, padding", gate="silu")
     yield _sample(make, "a sum", 2, 3, (4, 9, 24), "gates, residual, padding")
     yield _sample(make, "MXFP4", 1, 2, (3, 10, 160), "MXFP4, bias, gates")
     yield _sample(make, "MXFP4 and a gate", 2, 1, (2, 6, 32), "MXFP4", gate="gelu_tanh")
