@@ -54,17 +54,13 @@ def run(
         OFFSET=bool(rotary.offset),
         ROUNDS_FIRST=rotary.casting == "llama",
     )
+    # One warp needs next to no shared memory, and so overlaps best with `matvec`.
+    warps = max(value_dims // 128, 1) if chip.has_pdl else min(4, chip.max_warps)
     launch(
         plan,
         triton_kernels.join_splits,
         grid=plan_grid(chip, rows * heads),
-        tile=Tile(
-            MOST_SPLITS,
-            value_dims,
-            min(4, chip.max_warps),
-            MOST_SPLITS * value_dims * 4,
-            "all splits of a head",
-        ),
+        tile=Tile(MOST_SPLITS, value_dims, warps, MOST_SPLITS * value_dims * 4, "all splits of a head"),
         pointers=[parts, peaks, sums, inputs[-1], result],
         scalars=[splits, rows * heads],
         overlaps=overlaps,

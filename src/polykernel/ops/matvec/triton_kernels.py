@@ -239,14 +239,6 @@ def matvec(
         row = x + ready + line // SLOTS * WIDTH
         if residual is not None:
             shortcut = tl.load(residual + ready + lines * height + cols, is_output, 0.0).to(tl.float32)
-        if first_up is not None:
-            narrow = _own(which, first_narrow, second_narrow, third_narrow, COUNT) + ready
-            scaling = _own(which, first_scaling, second_scaling, third_scaling, COUNT)
-            change = _adapt(adapter, narrow, lines, rows, rank) * scaling
-            if GATED:
-                ups_change = (
-                    _adapt(ups_adapter, second_narrow + ready, lines, rows, SECOND_RANK) * second_scaling
-                )
 
         if ROWS == 1:
             inverse = 1.0
@@ -309,6 +301,14 @@ def matvec(
                         up_sums, up_now, up_factors, inputs, table, own, BLOCK, ROWS, SHUFFLES
                     )
 
+        if first_up is not None:
+            narrow = _own(which, first_narrow, second_narrow, third_narrow, COUNT) + ready
+            scaling = _own(which, first_scaling, second_scaling, third_scaling, COUNT)
+            change = _adapt(adapter, narrow, lines, rows, rank) * scaling
+            if GATED:
+                ups_change = (
+                    _adapt(ups_adapter, second_narrow + ready, lines, rows, SECOND_RANK) * second_scaling
+                )
         total = round_to(_totals(sums, COLS, ROWS, SPLITS) + bias, like)
         if first_up is not None:
             total += change
