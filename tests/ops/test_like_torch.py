@@ -91,9 +91,13 @@ def test_numpy_scalars_and_tensors_as_options(native_device, entry, wrap):
     for sample in entry.samples(Maker(native_device, torch.float32)):
         call = inspect.signature(entry.function).bind(*sample.args, **sample.kwargs)
         call.apply_defaults()
-        wrapped = {name: wrap(v) if isinstance(v, int | float) else v for name, v in call.arguments.items()}
-        expected = entry.function(**call.arguments)
-        torch.testing.assert_close(entry.function(**wrapped), expected, rtol=0, atol=0, equal_nan=True)
+        expected = entry.function(*call.args, **call.kwargs)
+        call.arguments.update(
+            {name: wrap(v) for name, v in call.arguments.items() if isinstance(v, int | float)}
+        )
+        torch.testing.assert_close(
+            entry.function(*call.args, **call.kwargs), expected, rtol=0, atol=0, equal_nan=True
+        )
 
 
 def test_an_option_in_a_tensor_is_read_on_each_call(native_device):
