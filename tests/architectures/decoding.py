@@ -53,7 +53,10 @@ def examine_decoding(case, device):
         inputs = {name: x.to(device) for name, x in inputs.items()}
         ours = polykernel.kernelize(copy.deepcopy(eager).to(device))
         for (setup, theirs), (_, found) in zip(expected, _calls(ours, inputs), strict=False):
-            logits, exact = (torch.stack(each.logits).cpu().nan_to_num(0, 0, 0) for each in (found, theirs))
+            logits, exact = (
+                torch.stack(each.logits or [each.sequences.float()]).cpu().nan_to_num(0, 0, 0)
+                for each in (found, theirs)
+            )
             is_same = found.sequences.cpu().equal(theirs.sequences)
             result.errors[setup] = (
                 float((logits - exact).norm() / exact.norm() / TOLERANCE) if is_same else torch.inf
@@ -72,7 +75,9 @@ def _calls(model, inputs):
             "suppress_tokens": [IMAGE_TOKEN],
             "forced_eos_token_id": None,
         }
-        return model.generate(**given, **options, **tokens, return_dict_in_generate=True, output_logits=True)
+        return model.generate(
+            **options | tokens | {"output_logits": True} | given, return_dict_in_generate=True
+        )
 
     ids, mask = inputs["input_ids"], torch.ones_like(inputs["input_ids"])
     if inputs.keys() == {"input_ids"}:
@@ -83,6 +88,7 @@ def _calls(model, inputs):
     ends = [int(first.sequences[0, -15]), int(first.sequences[1, -6])]
     yield "early stops", generate(eos=ends, **given)
     if inputs.keys() == {"input_ids"}:
+        yield "by our sampler", generate(eos=ends, **given, suppress_tokens=None, output_logits=False)
         for length in (3, 5, 4, 8):  # The last prompt is replayed too.
             yield (
                 f"one row of {length}",
