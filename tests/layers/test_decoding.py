@@ -341,6 +341,21 @@ def test_what_cannot_be_captured_gets_its_static_cache_next_time(place):
     assert counts(model, "decoding") == (0, 2) and "DynamicCache" in reasons(model, "decoding")
 
 
+def test_a_passing_hook_does_not_leave_later_calls_to_the_compiler(place):
+    model, _ = twins(place)
+    with model.lm_head.register_forward_hook(lambda *_: None):
+        with_static_cache(model)
+    with_static_cache(model)
+    assert counts(model, "decoding") == (1, 1)
+
+
+def test_a_compiled_step_gives_its_hidden_states(place):
+    (config := transformers.CompileConfig(backend="eager", mode=None))._compile_all_devices = True
+    options = {"cache_implementation": "static", "compile_config": config, "max_new_tokens": 3}
+    ours, theirs = (generated(each, output_hidden_states=True, **options) for each in twins(place, layers=1))
+    torch.testing.assert_close(ours.hidden_states[1:], theirs.hidden_states[1:], rtol=1e-3, atol=2e-4)
+
+
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_the_compiler_gets_the_models_own_step_unless_that_would_show(place, has_hook):
     (model, eager), graphs = twins(place), []

@@ -1,11 +1,12 @@
 """`generate` where `sample_tokens` chooses the tokens, which is whenever no score is asked for."""
 
 import threading
+import warnings
 
 import pytest
 import torch
 from layers.batches import counts
-from layers.generating import NEW, assert_agree, assert_same, generated, twins
+from layers.generating import NEW, assert_agree, assert_same, generated, prompt, twins
 
 from polykernel.layers.decode import sampler
 
@@ -129,3 +130,34 @@ def test_another_thread_may_wait_for_the_device(gpu, place):
         done.set()
         thread.join()
     assert not errors and counts(model, "decoding") == (4, 0)
+
+
+@pytest.mark.parametrize("change", ["temperature", "max_length", "eos_token_id"])
+def test_a_streamer_may_change_a_processor_or_a_criterion(place, launches, change):
+    def run(model):
+        warper, length = transformers.TemperatureLogitsWarper(2.0), transformers.MaxLengthCriteria(7 + NEW)
+        end, calls = transformers.EosTokenCriteria(torch.tensor([64], device=place)), []
+        values = {"temperature": (warper, 0.01), "max_length": (length, 0)}
+        owner, value = values.get(change, (end, torch.arange(64, device=place)))
+
+        class Streamer:
+            def put(self, _):
+                calls.append(1)
+                if len(calls) == 6:
+                    setattr(owner, change, value)
+
+            def end(self):
+                pass
+
+        given = {"logits_processor": [warper], "stopping_criteria": [length, end], "streamer": Streamer()}
+        return generated(model, do_sample=True, top_k=0, output_scores=False, **given)
+
+    assert_same(*map(run, twins(place)))
+    assert launches
+
+
+def test_inputs_may_be_on_the_cpu(gpu, place):
+    options = {**prompt("cpu"), "output_scores": False, "do_sample": True, "eos_token_id": 5, **SAMPLING}
+    with warnings.catch_warnings(action="ignore"):
+        assert_agree(models := twins(place), **options)
+    assert counts(models[0], "decoding") == (1, 0)

@@ -18,6 +18,7 @@ from . import private
 _WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice") if torch.version.cuda else ()
 _NAMES = [name for name in _WAITS if private(f"torch._C:{name}", None)]
 _frames: Callable[[], dict[int, Any]] = private("sys:_current_frames", dict)
+_CALLERS = {each.synchronize.__code__ for each in (torch.cuda, torch.accelerator)}
 _LOCK = threading.RLock()
 _PAUSE, _MOST_PAUSES = 0.001, 50
 
@@ -31,7 +32,7 @@ def capturing() -> Iterator[None]:
         try:
             # A thread may be between torch's function and the driver. One that has arrived does no harm.
             for _ in range(_MOST_PAUSES):
-                if not any(frame.f_code.co_name == "synchronize" for frame in _frames().values()):
+                if not any(frame.f_code in _CALLERS for frame in _frames().values()):
                     break
                 time.sleep(_PAUSE)
             yield

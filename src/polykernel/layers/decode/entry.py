@@ -18,7 +18,7 @@ from . import cuda
 from .callbacks import has_callbacks, is_librarys, is_stock
 from .decoder import Decoder
 from .forms import NOT_DYNAMIC
-from .kept import KIND, Kept
+from .kept import KIND, NO_MEMORY, Kept
 from .loop import MAKE_INPUTS, run_loop
 from .static import WithOwnForwards, asks_for_compiler, dynamic_cache_for, name_of_unseen_cache
 
@@ -72,7 +72,9 @@ def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given
     criteria, config, kept = given["stopping_criteria"], given["generation_config"], Kept.of(model, record)
     callbacks = has_callbacks((*given["logits_processor"], *criteria, given.get("streamer")))
     static = name_of_unseen_cache(given)
-    static = None if static and (kept.prefers_compiler or asks_for_compiler(model, config)) else static
+    static = (
+        None if static and (kept.is_left_to_compiler(model) or asks_for_compiler(model, config)) else static
+    )
     has_cache = static or any(map(is_dynamic_cache, given.values()))
     if reason := _obstacle(model, given) or (None if has_cache else NOT_DYNAMIC):
         _count(record, reason)
@@ -84,7 +86,8 @@ def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given
         return run_loop(loop, model, kept, decoder, input_ids, given)
     finally:
         decoder.close(is_returned=config.return_dict_in_generate)
-        kept.prefers_compiler |= bool(static and decoder.refusal)
+        if static and decoder.refusal not in (None, NO_MEMORY):
+            kept.leave_to_compiler(model)
         _count(record, decoder.refusal or (None if decoder.has_replayed else _SHORT))
 
 

@@ -53,7 +53,7 @@ class _Version:
 class Kept:
     def __init__(self, model: nn.Module) -> None:
         self.versions, self._lock = (versions := list[_Version]()), threading.Lock()
-        self.prefers_compiler = False  # Once a call that asked for a static cache could not be captured.
+        self._uncaptured: State | None = None
         self._unknown: dict[Form, Known] = {}  # They count the calls for which no version has anything.
         self._idle = idle = list[tuple[Known, Any]]()
         self._witnesses = [ref(model, partial(clear_lists, versions, idle))]
@@ -124,6 +124,14 @@ class Kept:
         with self._lock:
             is_same = known.state is not None and known.state.holds(model)
         return is_same and known.names is not None and known.names.hold() and not is_watched(nn.Module)
+
+    def leave_to_compiler(self, model: nn.Module) -> None:
+        """Calls with a static cache, for as long as the model stays as it is."""
+        self._uncaptured = State(model, _UNREAD)
+
+    def is_left_to_compiler(self, model: nn.Module) -> bool:
+        with self._lock:
+            return self._uncaptured is not None and self._uncaptured.holds(model)
 
     def take(self, known: Known) -> Any:
         """A runner, which serves one thread at a time; or None."""

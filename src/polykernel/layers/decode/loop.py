@@ -131,17 +131,21 @@ class _Model:
         The loop's own `input_ids` and `unfinished` change in place, so that it can go on from there.
         """
         decoder, left = self._decoder, max_length - input_ids.shape[1]
-        if not (self._is_stock and self._catch_up and self._outputs is not None):
+        if not (self._is_stock and self._catch_up and self._outputs is not None and options.still_hold()):
             return False
         logits, inputs = self._outputs.logits[:, -1], decoder.moving_inputs
-        if inputs[0].dtype != torch.int64 or logits.dtype not in KERNEL_DTYPES:
+        if (
+            inputs[0].dtype != torch.int64
+            or logits.dtype not in KERNEL_DTYPES
+            or logits.device != input_ids.device
+        ):
             return False
         sampler = Sampler(options, input_ids, unfinished, logits, inputs, min(left, decoder.room))
         is_watched, has_ended = streamer is not None or options.ends is not None, False
         try:
             while not has_ended:
                 self._drop_if_changed()
-                if self._outputs is None:
+                if self._outputs is None or not options.still_hold():
                     break
                 decoder.step({}, self._outputs)
                 self._inputs = self._outputs = None

@@ -1,8 +1,9 @@
 """transformers' own processors and criteria, where one operator does all that they would."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
+from operator import is_
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ _CRITERIA: dict[str, tuple[set[str], dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Options:
+    still_hold: Callable[[], bool]
+    """A streamer or another thread may change a processor or a criterion."""
     samples: bool
     ends: Tensor | None
     pad: Tensor | None
@@ -54,7 +57,9 @@ def options_of(processors: Any, criteria: Any, config: Any, input_ids: Tensor) -
         return None
     if not config.do_sample and any(type(each).__name__.endswith("Warper") for each in processors):
         return None
-    ends = next((each.eos_token_id.to(device) for each in criteria if "eos_token_id" in vars(each)), None)
+    ends = next((each.eos_token_id for each in criteria if "eos_token_id" in vars(each)), None)
+    if ends is not None and ends.device != device:  # Its criterion would move it, and so seem to change.
+        return None
     pad, given = generation.pad_of(config), {name: x for each in processors for name, x in vars(each).items()}
     if ends is not None and (pad is None or pad.dim() or not ends.dtype == pad.dtype == torch.int64):
         return None
@@ -72,7 +77,17 @@ def options_of(processors: Any, criteria: Any, config: Any, input_ids: Tensor) -
         name: given[name] for name in ("penalty", "temperature", "top_k", "top_p", "min_p") if name in given
     }
     pad = None if ends is None or pad is None else pad.to(device)
-    return Options(bool(config.do_sample), ends, pad, least, ignored, **numbers)
+    return Options(
+        _watching(processors, criteria), bool(config.do_sample), ends, pad, least, ignored, **numbers
+    )
+
+
+def _watching(*lists: Any) -> Callable[[], bool]:
+    def read() -> list[Any]:
+        return [x for given in lists for each in given for x in (each, *vars(each).values())]
+
+    before = read()
+    return lambda: len(now := read()) == len(before) and all(map(is_, now, before))
 
 
 def _are_known(given: Any, known: dict[str, tuple[set[str], dict[str, Any]]]) -> bool:

@@ -58,15 +58,14 @@ class WithOwnForwards:
         return self._model(**inputs)
 
     def get_compiled_call(self, config: Any) -> Any:
-        if not _may_be_copied([*self._model.modules()]):
-            return self._model.get_compiled_call(config)
-
-        # The prompt's pass comes first, and may change the model.
+        # The prompt's pass comes first, and may add hooks that capture outputs.
         compiled = cache(lambda: self._compile(config))
         return lambda **inputs: compiled()(**inputs)
 
     def _compile(self, config: Any) -> Any:
-        copies = plain_copies([*self._model.modules()])
+        if not _may_be_copied(modules := [*self._model.modules()]):
+            return self._model.get_compiled_call(config)
+        copies = plain_copies(modules)
         for module, copy in copies.items():
             for table in (own_parameters, own_buffers):
                 table(copy).update(table(module))  # type: ignore[attr-defined]
