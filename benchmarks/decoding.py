@@ -37,6 +37,7 @@ BOTH, STATIC, GRPO = "both", "static", "grpo"
 CONTENDERS = OURS, EAGER, COMPILE, BOTH, STATIC
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9}
 EXPERTS = "Qwen3 30B-A3B"
+REPEATS = 11  # The first three still trace and capture a short prompt's pass.
 NEW_TOKENS, GRPO_ROWS, GRPO_TOKENS = 128, 8, 256
 
 
@@ -87,6 +88,7 @@ def copy_rate() -> float:
 
 def measure(model: Any, job: Job, contender: str, rate: float) -> lora.Result:
     model = (polykernel.kernelize(model) if contender in (OURS, BOTH, STATIC) else model).eval()
+    torch.compiler.reset()
     tokens = torch.randint(model.config.vocab_size, (job.rows, job.prompt), device=lora.DEVICE)
     options = SAMPLING if job.samples else {"do_sample": False}
     options = options | ({"cache_implementation": "static"} if contender in (COMPILE, BOTH, STATIC) else {})
@@ -94,7 +96,7 @@ def measure(model: Any, job: Job, contender: str, rate: float) -> lora.Result:
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     generate = partial(model.generate, **inputs, eos_token_id=None, **options)
     whole = partial(generate, max_new_tokens=NEW_TOKENS)
-    first, seconds = seconds_of(whole), seconds_of(whole, 1 if contender == EAGER else 5)
+    first, seconds = seconds_of(whole), seconds_of(whole, 1 if contender == EAGER else REPEATS)
     prefill = seconds_of(partial(generate, max_new_tokens=1), 3)
     embedding = model.get_input_embeddings().weight
     unread = 0 if embedding is model.get_output_embeddings().weight else embedding.nbytes

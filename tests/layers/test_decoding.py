@@ -371,6 +371,9 @@ def test_the_compiler_gets_the_models_own_step_unless_that_would_show(place, has
         for each in (model, eager):
             each.lm_head.weight.data.neg_()
     assert len(graphs) == 1 and ("polykernel" in graphs[0]) == has_hook
+    for each in (model, eager):
+        each.model.norm.variance_epsilon = 0.5
+    assert with_static_cache(model, compile_config=config).equal(generated(eager).sequences)
 
 
 def test_what_a_compiled_step_sets_reaches_the_model(place):

@@ -7,7 +7,7 @@ from . import PUBLIC_ONLY
 LOOP, PREFILL, UPDATE = "_sample", "_prefill", "_update_model_kwargs_for_generation"
 _STOP_CHECK, _PASSED_IN = "StopCheck", "_is_user_defined"
 STOP_CHECKS = _STOP_CHECK, "DeferredStopCheck"
-COMPILED_CALL = "_compiled_call"
+COMPILED = "_compiled_call", "_last_compile_config"
 OWN_ATTRIBUTES = "_prepare_encoder_decoder_kwargs_for_generation", "_previous_max_cache_length"
 
 

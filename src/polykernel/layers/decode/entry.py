@@ -78,7 +78,7 @@ def _sample(loop: Any, record: Record, model: Any, input_ids: Tensor, /, **given
     has_cache = static or any(map(is_dynamic_cache, given.values()))
     if reason := _obstacle(model, given) or (None if has_cache else NOT_DYNAMIC):
         _count(record, reason)
-        with closing(WithOwnForwards(model)) as stand_in:
+        with closing(WithOwnForwards(model, kept)) as stand_in:
             return loop(model if callbacks else stand_in, input_ids, **given)
     given |= {static: dynamic_cache_for(model)} if static else {}
     decoder = Decoder(model, kept, criteria.max_length - input_ids.shape[1] - 1, has_callbacks=callbacks)

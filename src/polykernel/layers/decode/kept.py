@@ -53,6 +53,7 @@ class _Version:
 class Kept:
     def __init__(self, model: nn.Module) -> None:
         self.versions, self._lock = (versions := list[_Version]()), threading.Lock()
+        self.copies: Any = None  # Of its modules, for torch.compile.
         self._uncaptured: State | None = None
         self._unknown: dict[Form, Known] = {}  # They count the calls for which no version has anything.
         self._idle = idle = list[tuple[Known, Any]]()
@@ -89,9 +90,7 @@ class Kept:
         if sys.getprofile():
             known.refusal = "a profiler was running"
             return model(**inputs)
-        version = self._version_of(model, form) or _Version(
-            State(model, _UNREAD), process_settings(form.device)
-        )
+        version = self._version_of(model, form) or _Version(state_of(model), process_settings(form.device))
         python = Trace(trusts_our_reads=True)
         if any(map(is_compiled, model.modules())):
             outputs, python.refusal = model(**inputs), "a part of it is compiled"
@@ -127,7 +126,7 @@ class Kept:
 
     def leave_to_compiler(self, model: nn.Module) -> None:
         """Calls with a static cache, for as long as the model stays as it is."""
-        self._uncaptured = State(model, _UNREAD)
+        self._uncaptured = state_of(model)
 
     def is_left_to_compiler(self, model: nn.Module) -> bool:
         with self._lock:
@@ -149,9 +148,13 @@ class Kept:
             alike = [each for each in self.versions if each.settings == settings]
             found = next((each for each in alike if each.state.is_untouched()), None)
             if found is None and alike:
-                now = State(model, _UNREAD)
+                now = state_of(model)
                 found = next((each for each in alike if each.state.adopt(now)), None)
             return found
+
+
+def state_of(model: nn.Module) -> State:
+    return State(model, _UNREAD)
 
 
 def _first_storage(model: nn.Module) -> list[Any]:

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from weakref import ref
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from ..binding import is_ours
 from ..padding.copies import plain_copies
 from ..record import record_of
 from .callbacks import has_callbacks
+from .kept import Kept, state_of
 
 _LAYERS = "StaticLayer", "StaticSlidingWindowLayer"
 
@@ -44,12 +46,12 @@ def asks_for_compiler(model: Any, config: Any) -> bool:
 class WithOwnForwards:
     """The loop's `self`. For one token our forwards would only add to the guards that each step must check.
 
-    So torch.compile gets a copy of the modules without them, which shares their tensors.
+    So torch.compile gets a copy of the modules without them.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._tables: list[tuple[Any, Any, dict[str, Any]]] = []
+    def __init__(self, model: Any, kept: Kept) -> None:
+        self._model, self._kept = model, kept
+        self._copies: _Copies | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -63,23 +65,44 @@ class WithOwnForwards:
         return lambda **inputs: compiled()(**inputs)
 
     def _compile(self, config: Any) -> Any:
-        if not _may_be_copied(modules := [*self._model.modules()]):
-            return self._model.get_compiled_call(config)
-        copies = plain_copies(modules)
-        for module, copy in copies.items():
-            for table in (own_parameters, own_buffers):
-                table(copy).update(table(module))  # type: ignore[attr-defined]
-        vars(root := copies[self._model]).pop(generation.COMPILED_CALL, None)
-        compiled = root.get_compiled_call(config)  # type: ignore[operator]
-        vars(root).pop(generation.COMPILED_CALL, None)  # It would be a cycle that holds the weights.
-        for module, copy in copies.items():
-            self._tables += [(table(module), table(copy), dict(table(copy))) for table in (vars, own_buffers)]
-        return compiled
+        model, copies = self._model, self._kept.copies
+        if copies is None or is_watched(nn.Module) or not copies.state.holds(model) or not copies.pairs:
+            modules = [*model.modules()]
+            copies = self._kept.copies = _Copies(modules) if _may_be_copied(modules) else None
+        self._copies = copies
+        return (copies.pairs[0][1] if copies else model).get_compiled_call(config)
 
     def close(self) -> None:
-        """A forward may have set attributes or buffers, as dynamic RoPE's does."""
-        for own, copied, before in self._tables:
-            own.update({name: x for name, x in copied.items() if before.get(name) is not x})
+        """A forward may have set attributes, as dynamic RoPE's does."""
+        for module, copy, before in self._copies.pairs if self._copies else ():
+            now = vars(copy).items()
+            if changed := {
+                name: x for name, x in now if before.get(name) is not x and name not in generation.COMPILED
+            }:
+                vars(module()).update(changed)
+                before.update(changed)
+
+
+class _Copies:
+    """They share the modules' tables of tensors, and go as soon as any module does."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self.state, self.pairs = state_of(modules[0]), list[tuple[Any, Any, dict[str, Any]]]()
+        forget = partial(_forget, self.pairs)
+        for module, copy in plain_copies(modules).items():
+            tables = own_parameters(module), own_buffers(module)
+            vars(copy).update(
+                {name: x for name, x in vars(module).items() if any(x is each for each in tables)}
+            )
+            for name in generation.COMPILED:
+                vars(copy).pop(name, None)
+            self.pairs.append((ref(module, forget), copy, dict(vars(copy))))
+
+
+def _forget(pairs: list[Any], _: object) -> None:
+    for _module, copy, _before in pairs:
+        vars(copy).clear()  # The compiled call and its model are a cycle.
+    pairs.clear()
 
 
 def _may_be_copied(modules: Sequence[nn.Module]) -> bool:
