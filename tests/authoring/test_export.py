@@ -36,6 +36,7 @@ VARIANTS = ["torch-cann", "torch-cpu", "torch-cuda", "torch-npu", "torch-rocm", 
 WITHOUT_POLYKERNEL = "import sys; sys.modules['polykernel'] = None\n"
 # Their entries in the catalogue are only wrappers.
 NOT_EXPORTED = "adamw", "decode_attention", "expert_matvec", "matvec", "sample_tokens"
+NOT_EXPORTED += "causal_conv1d_step", "gated_delta_step", "ssd_step"
 
 
 @pytest.fixture

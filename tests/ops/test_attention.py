@@ -19,8 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import polykernel
 from polykernel import ops
 from polykernel._compat import attention as aten
+from polykernel.ops._documents import assert_valid
 from polykernel.ops.attention import documents, flash, operators, sdpa
-from polykernel.ops.attention.bounds import assert_valid
 from polykernel.ops.attention.documents import Documents, Visibility, attend
 from polykernel.ops.attention.layout import WINDOW_BLOCK
 from support import accuracy

@@ -8,6 +8,7 @@ from .planner import (
     plan_grid,
     plan_grouped,
     plan_matvec,
+    plan_recurrence,
     plan_rows,
     plan_scan,
     plan_stages,

@@ -78,6 +78,20 @@ class DecodeTiles:
     """A wider head would spill, and is left to the reference."""
 
 
+@dataclass(frozen=True)
+class ScanTiles:
+    """For the recurrences of linear attention, in half precision with heads of 128."""
+
+    chunk: int
+    values: int
+    """The part of a head's values that one program walks through a document with."""
+    stages: int
+    warps: int
+    gradient_warps: int
+    widest: int = 256
+    """A wider head is left to the reference."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chip:
     """A description of one accelerator. Kernels see a chip only through plans made from this."""
@@ -116,6 +130,8 @@ class Chip:
     adapter_tiles: AdapterTiles | None = AdapterTiles()
     """None where torch's GEMMs make the adapters' products."""
     decode: DecodeTiles = DecodeTiles()
+    scan: ScanTiles | None = ScanTiles(32, 32, 1, 4, 8)
+    """None with no tensor cores."""
     selects_pointers: bool = False
     """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""
     has_pdl: bool = False
@@ -166,6 +182,7 @@ INTERPRETER = Chip(
     tile_bytes=8 * KIB,
     max_grid=3,
     selects_pointers=True,
+    scan=ScanTiles(16, 16, 1, 1, 1),
     decode=DecodeTiles(
         one_row=MatvecTile(1, 8, 64, 1, 1),
         few_rows=MatvecTile(16, 16, 64, 1, 1, splits=2),

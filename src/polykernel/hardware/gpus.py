@@ -5,7 +5,17 @@ from typing import Any
 
 import torch
 
-from .chips import KIB, MAX_TILES, AdapterTiles, Chip, DecodeTiles, GemmTile, GroupedGemmTiles, MatvecTile
+from .chips import (
+    KIB,
+    MAX_TILES,
+    AdapterTiles,
+    Chip,
+    DecodeTiles,
+    GemmTile,
+    GroupedGemmTiles,
+    MatvecTile,
+    ScanTiles,
+)
 
 # Four stages fill the shared memory. Two programs of 128 x 128 on each core take a quarter longer.
 HOPPER_TILE = GemmTile(rows=128, cols=256, depth=64, stages=4, warps=8)
@@ -36,6 +46,7 @@ HOPPER_DECODE = DecodeTiles(
     shuffles=True,
     attention=GemmTile(rows=16, cols=64, depth=128, stages=1, warps=4),
 )
+HOPPER_SCAN = ScanTiles(chunk=64, values=64, stages=3, warps=4, gradient_warps=4)
 # Before Ampere, Triton multiplies without tensor cores, and holds a whole K step in registers.
 FIRST_WITH_MMA = 80
 FMA_GROUPED = GroupedGemmTiles(
@@ -82,6 +93,7 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         else FMA_DECODE
         if capability < FIRST_WITH_MMA
         else DecodeTiles(),
+        scan=HOPPER_SCAN if capability == 90 else None if capability < FIRST_WITH_MMA else Chip.scan,
         selects_pointers=True,
         has_pdl=capability == 90,  # Later chips have it too, but have not run it.
     )

@@ -6,7 +6,7 @@ GEMMs have up to three.
 
 from dataclasses import dataclass, replace
 
-from .chips import MAX_TILES, Chip, GemmTile, MatvecTile
+from .chips import MAX_TILES, Chip, GemmTile, MatvecTile, ScanTiles
 from .tiling import ceil_power_of_two, footprint, plan_tiles
 
 COMPUTE_BYTES = 4  # Kernels widen what they load to fp32.
@@ -179,6 +179,20 @@ def plan_decode_attention(chip: Chip, *, dim: int, element_bytes: int) -> GemmTi
     )
     full_loads = tokens * dim * element_bytes // (ACCESS_BYTES * chip.warp_width)  # Warps that have one each.
     return replace(gemm, cols=tokens, depth=dim, warps=max(min(gemm.warps, full_loads), 1))
+
+
+def plan_recurrence(chip: Chip, dim: int, value_dim: int, element_bytes: int) -> ScanTiles | None:
+    tiles = chip.scan
+    if (
+        tiles is None
+        or max(dim, value_dim) > tiles.widest
+        or (element_bytes == COMPUTE_BYTES and max(dim, value_dim) > 128)
+    ):
+        return None
+    if element_bytes == COMPUTE_BYTES:  # Without tensor cores, a whole K step is in registers.
+        return replace(tiles, chunk=SMALLEST_SIDE, values=SMALLEST_SIDE, stages=1)
+    tiles = replace(tiles, values=min(tiles.values, max(ceil_power_of_two(value_dim), SMALLEST_SIDE)))
+    return tiles if max(dim, value_dim) <= 128 else replace(tiles, chunk=max(tiles.chunk // 2, SMALLEST_SIDE))
 
 
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:

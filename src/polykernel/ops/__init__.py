@@ -17,20 +17,26 @@ from .activation import (
 )
 from .attention import varlen_attention
 from .clamped import clamped_swiglu
+from .conv import causal_conv1d, causal_conv1d_step
 from .divergence import linear_divergence
 from .loss import LossStats, cross_entropy, linear_cross_entropy, linear_log_probs
 from .moe import Routing, grouped_matmul, moe, route
 from .mx import mx_dequantize, mx_quantize
 from .norm import add_rms_norm, layer_norm, rms_norm
 from .rope import rope
+from .scan import gated_delta_rule, gated_delta_step, ssd_scan, ssd_step
 
 __all__ = [
     "LossStats",
     "Routing",
     "add_rms_norm",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "clamped_swiglu",
     "cross_entropy",
     "fatrelu_and_mul",
+    "gated_delta_rule",
+    "gated_delta_step",
     "geglu",
     "gelu",
     "gelu_and_mul",
@@ -53,6 +59,8 @@ __all__ = [
     "route",
     "silu",
     "silu_and_mul",
+    "ssd_scan",
+    "ssd_step",
     "swiglu",
     "varlen_attention",
 ]

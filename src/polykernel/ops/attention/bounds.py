@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..._compat.modes import in_jit_trace
-from ..._compat.tensors import assert_on_device, read_values
+from ..._compat.tensors import read_values
 from ...runtime.program import PLAIN_TENSORS
 
 
@@ -21,12 +21,6 @@ def known_lengths(cu_seqlens: Tensor, tokens: int) -> list[int] | None:
         return None
     bounds = read_values(cu_seqlens)
     return None if bounds is None else _lengths(bounds, tokens)
-
-
-def assert_valid(cu_seqlens: Tensor, tokens: int) -> None:
-    """The host does not wait."""
-    is_valid = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens) & (cu_seqlens[1:] >= cu_seqlens[:-1]).all()
-    assert_on_device(is_valid, "cu_seqlens must start at 0, never decrease, and end at the number of tokens")
 
 
 def _lengths(bounds: list[int], tokens: int) -> list[int]:

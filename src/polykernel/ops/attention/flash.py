@@ -14,8 +14,9 @@ from torch.nn import Parameter
 from ..._compat import attention as aten
 from ..._compat import subclasses
 from ..._compat.autograd import may_hook_saved_tensors
+from .._documents import assert_valid
 from . import reference
-from .bounds import assert_valid, read_lengths
+from .bounds import read_lengths
 from .layout import Visibility, common_dim, readable
 
 MOST_DOCUMENTS = 65535  # They are the second axis of the kernel's grid.

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..._compat.modes import in_func_transform
 from ..._compat.tensors import ASSERTS_WITHOUT_READING
-from .bounds import assert_valid, known_lengths
+from .._documents import assert_valid
+from .bounds import known_lengths
 from .layout import Visibility, autocast
 
 

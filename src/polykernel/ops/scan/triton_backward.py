@@ -1,0 +1,383 @@
+"""A walk from each document's end gives the states' gradients. The chunks then need nothing of each other.
+
+What is needed transposed goes through memory: some releases of Triton miscompile `dot(trans(dot()))`.
+"""
+
+import triton
+import triton.language as tl
+
+from ...runtime.triton_documents import bounds_of, chunk_in
+from ...runtime.triton_launch import kernel
+from ...runtime.triton_math import dot
+from ...runtime.triton_tiles import own_tiles
+from .triton_chunks import (
+    BETA,
+    DECAY,
+    FACTORS,
+    K_NORM,
+    Q_NORM,
+    QUERIES,
+    READS,
+    WRITES,
+    decays_between,
+    factor,
+    load_columns,
+    load_gates,
+    load_rows,
+    square,
+    store_columns,
+    store_rows,
+)
+
+
+@kernel
+def scan_backward(
+    q: tl.tensor,
+    k: tl.tensor,
+    factors: tl.tensor,
+    mixing: tl.tensor,
+    inverses: tl.tensor,
+    grad: tl.tensor,
+    final_grad: tl.tensor,
+    d_states: tl.tensor,
+    d_errors: tl.tensor,
+    d_initial: tl.tensor,
+    cu_seqlens: tl.tensor,
+    tiles: tl.int32,
+    length: tl.int64,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr,
+    PART: tl.constexpr,
+    CHUNK: tl.constexpr,
+    DELTA: tl.constexpr,
+    STAGES: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    """`d_states` are of each chunk's last state."""
+    PARTS: tl.constexpr = (VALUE_DIM + PART - 1) // PART
+    dtype: tl.constexpr = k.dtype.element_ty
+    first, last, step = own_tiles(tiles, LOOPS)
+    for tile in tl.range(first, last, step, num_stages=1):
+        head, values = tile // PARTS % HEADS, tile % PARTS * PART + tl.arange(0, PART)[:, None]
+        slot, begin, end = bounds_of(tile // (PARTS * HEADS), cu_seqlens, length, CHUNK)
+        own_state, dims = tl.cast(tile // PARTS, tl.int64) * (DIM * VALUE_DIM), tl.arange(0, DIMS)[None, :]
+        is_state, chunks = (values < VALUE_DIM) & (dims < DIM), tl.cast(tl.cdiv(end - begin, CHUNK), tl.int32)
+        d_state, zeros = tl.zeros((PART, DIMS), tl.float32), tl.zeros((PART, CHUNK), tl.float32)
+        if final_grad is not None:
+            d_state = load_columns(final_grad + own_state, values, DIM, VALUE_DIM, VALUE_DIM, DIMS).to(
+                tl.float32
+            )
+        for done in tl.range(0, chunks, num_stages=STAGES):
+            index = tl.cast(chunks - 1 - done, tl.int64)
+            chunk, start = (slot + index) * HEADS + head, begin + index * CHUNK
+            count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), (start * HEADS + head) * VALUE_DIM
+            keys = load_rows(k + start * K_STRIDE + head // GROUP * DIM, count, K_STRIDE, DIM, CHUNK, DIMS)
+            queries = load_rows(q + start * Q_STRIDE + head // GROUP * DIM, count, Q_STRIDE, DIM, CHUNK, DIMS)
+            d_output = load_columns(grad + own, values, count, HEADS * VALUE_DIM, VALUE_DIM, CHUNK)
+            rounded = d_state.to(dtype)
+            d_new = (
+                dot(rounded, tl.trans(keys), zeros) * tl.load(factor(factors, chunk, WRITES, CHUNK))[None, :]
+            )
+            d_new = dot(d_output, tl.load(square(mixing, chunk, CHUNK)), d_new)
+            d_state *= tl.load(factors + (chunk * FACTORS + DECAY) * CHUNK)
+            weighed = d_output.to(tl.float32) * tl.load(factor(factors, chunk, QUERIES, CHUNK))[None, :]
+            d_state = dot(weighed.to(dtype), queries, d_state)
+            if DELTA:
+                d_new = dot(d_new.to(dtype), tl.load(square(inverses, chunk, CHUNK)), zeros)
+                reads = tl.load(factor(factors, chunk, READS, CHUNK)) * tl.load(
+                    factor(factors, chunk, BETA, CHUNK)
+                )
+                d_state = dot((d_new * -reads[None, :]).to(dtype), keys, d_state)
+            tl.store(d_states + chunk * (VALUE_DIM * DIM) + (values * DIM + dims), rounded, is_state)
+            store_columns(d_errors + own, d_new, values, count, HEADS * VALUE_DIM, VALUE_DIM)
+        if d_initial is not None:
+            store_columns(d_initial + own_state, d_state, values, DIM, VALUE_DIM, VALUE_DIM)
+
+
+@triton.jit
+def _along(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.sum(left.to(tl.float32) * right.to(tl.float32), 1)
+
+
+@triton.jit
+def _through_norm(d_x: tl.tensor, x: tl.tensor, inverse: tl.tensor, NORMALIZES: tl.constexpr) -> tl.tensor:
+    if NORMALIZES:
+        d_x -= x.to(tl.float32) * (_along(d_x, x) * inverse * inverse)[:, None]
+    return d_x
+
+
+@triton.jit
+def _times_state(
+    x: tl.tensor,
+    state: tl.tensor,
+    count: tl.tensor,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    PART: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros((CHUNK, DIMS), tl.float32)
+    for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
+        part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, DIM, PART, DIMS)
+        total = dot(load_rows(x + done, count, STRIDE, VALUE_DIM - done, CHUNK, PART), part, total)
+    return total
+
+
+@kernel
+def value_gradients(
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    skip: tl.tensor,
+    factors: tl.tensor,
+    mixing: tl.tensor,
+    written: tl.tensor,
+    grad: tl.tensor,
+    d_errors: tl.tensor,
+    d_v: tl.tensor,
+    d_skip: tl.tensor,
+    d_scores: tl.tensor,
+    d_overlaps: tl.tensor,
+    sums: tl.tensor,
+    cu_seqlens: tl.tensor,
+    tiles: tl.int32,
+    length: tl.int64,
+    documents: tl.int32,
+    scale: tl.float32,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr,
+    PART: tl.constexpr,
+    CHUNK: tl.constexpr,
+    DELTA: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    """Those of `v` and of the products within a chunk. `sums` gets their parts of `g`'s and beta's."""
+    STRIDE: tl.constexpr = HEADS * VALUE_DIM
+    rows, cols, tokens = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], tl.arange(0, CHUNK)
+    first, last, step = own_tiles(tiles, LOOPS)
+    for tile in tl.range(first, last, step, num_stages=1):
+        chunk, head = tl.cast(tile, tl.int64), tile % HEADS
+        start, _begin, end = chunk_in(tile // HEADS, cu_seqlens, documents, length, CHUNK)
+        count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
+        of_skip = tl.zeros((CHUNK,), tl.float32)
+        if count > 0:
+            zeros, strength = (
+                tl.zeros((CHUNK, CHUNK), tl.float32),
+                tl.load(factor(factors, chunk, BETA, CHUNK)),
+            )
+            d_mixing, d_lower, d_strength = (
+                zeros,
+                tl.zeros((CHUNK, CHUNK), tl.float32),
+                tl.zeros((CHUNK,), tl.float32),
+            )
+            for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
+                place, left = own * VALUE_DIM + done, VALUE_DIM - done
+                d_output = load_rows(grad + place, count, STRIDE, left, CHUNK, PART)
+                d_error = load_rows(d_errors + place, count, STRIDE, left, CHUNK, PART)
+                given = load_rows(
+                    v + start * V_STRIDE + head * VALUE_DIM + done, count, V_STRIDE, left, CHUNK, PART
+                )
+                new = load_rows(written + place, count, STRIDE, left, CHUNK, PART)
+                d_strength, d_given = (
+                    d_strength + _along(d_error, given),
+                    d_error.to(tl.float32) * strength[:, None],
+                )
+                if skip is not None:
+                    d_given += tl.load(skip + head).to(tl.float32) * d_output.to(tl.float32)
+                    of_skip += _along(d_output, given)
+                store_rows(d_v + place, d_given, count, STRIDE, left)
+                d_mixing = dot(d_output, tl.trans(new), d_mixing)
+                if DELTA:
+                    d_lower = dot(d_error, tl.trans(new), d_lower)
+            k_norm, q_norm = (
+                tl.load(factor(factors, chunk, K_NORM, CHUNK)),
+                tl.load(factor(factors, chunk, Q_NORM, CHUNK)),
+            )
+            decays = decays_between(load_gates(g + own, count, HEADS, CHUNK), k) * k_norm[None, :]
+            scaled = tl.where(rows >= cols, d_mixing * decays * (q_norm * scale)[:, None], 0.0)
+            tl.store(square(d_scores, chunk, CHUNK), scaled.to(k.dtype.element_ty))
+            flows = d_mixing * tl.load(square(mixing, chunk, CHUNK)).to(tl.float32)
+            if DELTA:
+                keys = load_rows(
+                    k + start * K_STRIDE + head // GROUP * DIM, count, K_STRIDE, DIM, CHUNK, DIMS
+                )
+                d_lower = tl.where(rows > cols, d_lower * decays * -k_norm[:, None], 0.0)
+                tl.store(
+                    square(d_overlaps, chunk, CHUNK), (d_lower * strength[:, None]).to(k.dtype.element_ty)
+                )
+                terms = d_lower * dot(keys, tl.trans(keys), zeros)
+                d_strength, flows = d_strength + tl.sum(terms, 1), flows + terms * strength[:, None]
+            flows = tl.where(rows > cols, flows, 0.0)
+            tl.store(sums + chunk * (3 * CHUNK) + tokens, tl.sum(flows, 1) - tl.sum(flows, 0))
+            tl.store(sums + chunk * (3 * CHUNK) + CHUNK + tokens, d_strength)
+        if skip is not None:
+            tl.store(d_skip + chunk, tl.sum(of_skip, 0))
+
+
+@kernel
+def query_gradients(
+    q: tl.tensor,
+    k: tl.tensor,
+    factors: tl.tensor,
+    states: tl.tensor,
+    grad: tl.tensor,
+    d_scores: tl.tensor,
+    sums: tl.tensor,
+    d_q: tl.tensor,
+    cu_seqlens: tl.tensor,
+    tiles: tl.int32,
+    length: tl.int64,
+    documents: tl.int32,
+    scale: tl.float32,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr,
+    PART: tl.constexpr,
+    CHUNK: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    STRIDE: tl.constexpr = HEADS * VALUE_DIM
+    first, last, step = own_tiles(tiles, LOOPS)
+    for tile in tl.range(first, last, step, num_stages=1):
+        chunk, head, tokens = tl.cast(tile, tl.int64), tile % HEADS, tl.arange(0, CHUNK)
+        start, _begin, end = chunk_in(tile // HEADS, cu_seqlens, documents, length, CHUNK)
+        count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
+        if count > 0:
+            own_q, own_k = (
+                q + start * Q_STRIDE + head // GROUP * DIM,
+                k + start * K_STRIDE + head // GROUP * DIM,
+            )
+            own_state, own_sums = chunk * (VALUE_DIM * DIM), sums + chunk * (3 * CHUNK) + tokens
+            d_queries = _times_state(
+                grad + own * VALUE_DIM, states + own_state, count, STRIDE, DIM, VALUE_DIM, DIMS, PART, CHUNK
+            )
+            d_queries *= tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
+            queries = load_rows(own_q, count, Q_STRIDE, DIM, CHUNK, DIMS)
+            tl.store(own_sums + 2 * CHUNK, _along(d_queries, queries))
+            keys = load_rows(own_k, count, K_STRIDE, DIM, CHUNK, DIMS)
+            d_queries = dot(tl.load(square(d_scores, chunk, CHUNK)), keys, d_queries)
+            d_queries = _through_norm(
+                d_queries, queries, tl.load(factor(factors, chunk, Q_NORM, CHUNK)), NORMALIZES
+            )
+            store_rows(d_q + own * DIM, d_queries, count, HEADS * DIM, DIM)
+
+
+@kernel
+def key_gradients(
+    q: tl.tensor,
+    k: tl.tensor,
+    factors: tl.tensor,
+    states: tl.tensor,
+    written: tl.tensor,
+    d_states: tl.tensor,
+    d_errors: tl.tensor,
+    d_scores: tl.tensor,
+    d_overlaps: tl.tensor,
+    sums: tl.tensor,
+    d_k: tl.tensor,
+    d_g: tl.tensor,
+    d_beta: tl.tensor,
+    cu_seqlens: tl.tensor,
+    tiles: tl.int32,
+    length: tl.int64,
+    documents: tl.int32,
+    scale: tl.float32,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr,
+    PART: tl.constexpr,
+    CHUNK: tl.constexpr,
+    DELTA: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    """A gate's gradient is all that flows past it, from earlier tokens or states to later ones."""
+    STRIDE: tl.constexpr = HEADS * VALUE_DIM
+    first, last, step = own_tiles(tiles, LOOPS)
+    for tile in tl.range(first, last, step, num_stages=1):
+        chunk, head, tokens = tl.cast(tile, tl.int64), tile % HEADS, tl.arange(0, CHUNK)
+        start, _begin, end = chunk_in(tile // HEADS, cu_seqlens, documents, length, CHUNK)
+        count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
+        if count > 0:
+            own_q, own_k = (
+                q + start * Q_STRIDE + head // GROUP * DIM,
+                k + start * K_STRIDE + head // GROUP * DIM,
+            )
+            own_state, own_sums = chunk * (VALUE_DIM * DIM), sums + chunk * (3 * CHUNK) + tokens
+            products = tl.zeros((PART, DIMS), tl.float32)
+            for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
+                place, left = own_state + done * DIM, VALUE_DIM - done
+                state = load_rows(states + place, left, DIM, DIM, PART, DIMS).to(tl.float32)
+                products = tl.fma(
+                    state, load_rows(d_states + place, left, DIM, DIM, PART, DIMS).to(tl.float32), products
+                )
+            of_all = tl.sum(products) * tl.load(factors + (chunk * FACTORS + DECAY) * CHUNK)
+            d_keys = _times_state(
+                written + own * VALUE_DIM,
+                d_states + own_state,
+                count,
+                STRIDE,
+                DIM,
+                VALUE_DIM,
+                DIMS,
+                PART,
+                CHUNK,
+            )
+            keys = load_rows(own_k, count, K_STRIDE, DIM, CHUNK, DIMS)
+            arriving, d_strength = (
+                tl.load(own_sums) + tl.load(own_sums + 2 * CHUNK),
+                tl.load(own_sums + CHUNK),
+            )
+            d_keys *= tl.load(factor(factors, chunk, WRITES, CHUNK))[:, None]
+            to_last = _along(d_keys, keys)
+            if DELTA:
+                of_reads = _times_state(
+                    d_errors + own * VALUE_DIM,
+                    states + own_state,
+                    count,
+                    STRIDE,
+                    DIM,
+                    VALUE_DIM,
+                    DIMS,
+                    PART,
+                    CHUNK,
+                )
+                of_reads *= -tl.load(factor(factors, chunk, READS, CHUNK))[:, None]
+                read, strength = _along(of_reads, keys), tl.load(factor(factors, chunk, BETA, CHUNK))
+                d_strength, arriving, d_keys = (
+                    d_strength + read,
+                    arriving + read * strength,
+                    d_keys + of_reads * strength[:, None],
+                )
+            passing = tl.where(tokens[:, None] <= tokens[None, :], arriving[None, :], to_last[None, :])
+            d_gates = tl.sum(tl.where(tokens[None, :] < count, passing, 0.0), 1) + of_all
+            tl.store(d_g + own + tokens * HEADS, d_gates.to(d_g.dtype.element_ty), tokens < count)
+            tl.store(d_beta + own + tokens * HEADS, d_strength.to(d_beta.dtype.element_ty), tokens < count)
+            if DELTA:
+                overlaps = tl.load(square(d_overlaps, chunk, CHUNK))
+                d_keys = dot(tl.trans(overlaps), keys, dot(overlaps, keys, d_keys))
+            queries = load_rows(own_q, count, Q_STRIDE, DIM, CHUNK, DIMS)
+            d_keys = dot(tl.trans(tl.load(square(d_scores, chunk, CHUNK))), queries, d_keys)
+            d_keys = _through_norm(d_keys, keys, tl.load(factor(factors, chunk, K_NORM, CHUNK)), NORMALIZES)
+            store_rows(d_k + own * DIM, d_keys, count, HEADS * DIM, DIM)
