@@ -130,7 +130,7 @@ class Chip:
     adapter_tiles: AdapterTiles | None = AdapterTiles()
     """None where torch's GEMMs make the adapters' products."""
     decode: DecodeTiles = DecodeTiles()
-    scan: ScanTiles | None = ScanTiles(32, 32, 1, 4, 8)
+    scan: ScanTiles | None = ScanTiles(16, 32, 1, 4, 4)
     """None with no tensor cores."""
     selects_pointers: bool = False
     """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""

@@ -77,8 +77,6 @@ def _gradients(
     d_q, d_k, d_v, d_g, d_beta, d_skip, d_state = kernels_for(__package__, grad.device).backward(
         of, grad, final_grad, options
     )
-    if d_q.shape != of.q.shape:  # Each head of the values has its own.
-        d_q, d_k = (each.unflatten(2, (of.q.shape[2], -1)).sum(3) for each in (d_q, d_k))
     found = d_q, d_k, d_v, d_g, d_beta, d_skip if of.skip is None else d_skip.sum(0), d_state
     return [
         each.to(x.dtype) for each, x, need in zip(found, of, wanted, strict=False) if need and x is not None

@@ -66,7 +66,7 @@ def _transposed(sample: Sample) -> Sample:
 def _delta_samples(make: Maker) -> Iterator[Sample]:
     yield _delta(make, "plain", (1, 21, 2, 2, 8, 8), normalize_qk=True)
     yield _delta(make, "a state and groups", (2, 19, 2, 4, 12, 20), has_state=True, scale=0.5)
-    yield _delta(make, "documents", (1, 40, 1, 1, 8, 8), (17, 0, 1, 22), has_state=True, normalize_qk=True)
+    yield _delta(make, "documents", (1, 40, 1, 3, 8, 8), (17, 0, 1, 22), has_state=True, normalize_qk=True)
     yield _transposed(_delta(make, "transposed", (2, 9, 2, 2, 4, 6)))
     yield _delta(make, "no tokens", (2, 0, 1, 1, 4, 4), has_state=True)
 

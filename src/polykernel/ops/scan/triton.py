@@ -17,7 +17,7 @@ from .reference import Options
 from .triton_chunks import FACTORS
 
 _LONGEST_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
-_STEP_ELEMENTS = 2048  # Of the state, in one program.
+_ELEMENTS = 2048  # In one program of a kernel without products.
 
 
 class _Launcher:
@@ -91,7 +91,7 @@ def forward(plan: Plan, of: Any, options: Options) -> tuple[Buffer, Buffer]:
 
 
 def backward(of: Any, *others: Any) -> list[Any]:
-    """In the order of the inputs, but by the values' heads, and for `skip` by chunk."""
+    """In the order of the inputs. That of `skip` is by chunk."""
     found = iter(_backward(of, *others))
     return [None if x is None else next(found) for x in of[:-1]]
 
@@ -117,22 +117,45 @@ def _backward(plan: Plan, of: Any, grad: Buffer, final_grad: Buffer | None, opti
     )
     launcher.for_documents(triton_backward.scan_backward, grad, final_grad, d_states, d_errors, d_initial)
     d_scores, d_overlaps = (each and launcher.by_chunk(*each.shape[2:]) for each in launcher.prepared[1:])
-    within = d_scores, d_overlaps, launcher.by_chunk(3, launcher.tiles.chunk, dtype=torch.float32)
+    within = d_scores, d_overlaps, launcher.by_chunk(2, launcher.tiles.chunk, dtype=torch.float32)
     given: tuple[Any, ...] = of.k, of.v, of.g, of.skip, *launcher.prepared[:2], written, grad, d_errors
     launcher.for_chunks(triton_backward.value_gradients, launcher.tiles.warps, *given, d_v, d_skip, *within)
-    given, warps = (of.q, of.k, launcher.factors, states), launcher.tiles.gradient_warps
-    launcher.for_chunks(triton_backward.query_gradients, warps, *given, grad, d_scores, within[-1], d_q)
+    given = of.q, of.k, launcher.factors, states, written, grad, d_states, d_errors, *within
     launcher.for_chunks(
-        triton_backward.key_gradients, warps, *given, written, d_states, d_errors, *within, d_k, d_g, d_beta
+        triton_backward.key_gradients, launcher.tiles.gradient_warps, *given, d_q, d_k, d_g, d_beta
     )
+    if options.normalizes or d_q.shape != of.q.shape:
+        d_q, d_k = (_joined(plan, *each, options) for each in ((of.q, d_q), (of.k, d_k)))
     return [*filter(None, (d_q, d_k, d_v, d_g, d_beta, d_skip, d_initial))]
+
+
+def _joined(plan: Plan, x: Buffer, parts: Buffer, options: Options) -> Buffer:
+    chip, (rows, length, heads, dim), result = describe(plan.device), x.shape, plan.empty(x.shape, x.dtype)
+    tile = Tile(
+        max(_ELEMENTS // _side(dim), 1), _side(dim), min(4, chip.max_warps), 8 * _ELEMENTS, "whole heads"
+    )
+    launch(
+        plan,
+        triton_backward.join_heads,
+        grid=plan_grid(chip, tiles := -(-rows * length // tile.rows) * heads),
+        tile=tile,
+        pointers=[x, parts, result],
+        scalars=[tiles, rows * length],
+        reads_rows=False,
+        HEADS=heads,
+        GROUP=parts.shape[2] // heads,
+        DIM=dim,
+        STRIDE=_by_token(plan, x).stride,
+        NORMALIZES=options.normalizes,
+    )
+    return result
 
 
 def step(plan: Plan, result: Buffer, *args: Any) -> None:
     *inputs, state, options = args
     chip, (rows, heads, value_dim), (_, key_heads, dim) = describe(plan.device), result.shape, args[0].shape
     vectors, dims = [_by_token(plan, each, 1) for each in inputs[:3]], ceil_power_of_two(dim)
-    cols = min(max(_STEP_ELEMENTS // dims, 8), ceil_power_of_two(value_dim))
+    cols = min(max(_ELEMENTS // dims, 8), ceil_power_of_two(value_dim))
     launch(
         plan,
         triton_step.scan_step,

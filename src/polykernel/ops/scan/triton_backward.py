@@ -13,6 +13,7 @@ from ...runtime.triton_tiles import own_tiles
 from .triton_chunks import (
     BETA,
     DECAY,
+    EPS,
     FACTORS,
     K_NORM,
     Q_NORM,
@@ -102,32 +103,6 @@ def scan_backward(
 @triton.jit
 def _along(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.sum(left.to(tl.float32) * right.to(tl.float32), 1)
-
-
-@triton.jit
-def _through_norm(d_x: tl.tensor, x: tl.tensor, inverse: tl.tensor, NORMALIZES: tl.constexpr) -> tl.tensor:
-    if NORMALIZES:
-        d_x -= x.to(tl.float32) * (_along(d_x, x) * inverse * inverse)[:, None]
-    return d_x
-
-
-@triton.jit
-def _times_state(
-    x: tl.tensor,
-    state: tl.tensor,
-    count: tl.tensor,
-    STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    PART: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> tl.tensor:
-    total = tl.zeros((CHUNK, DIMS), tl.float32)
-    for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
-        part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, DIM, PART, DIMS)
-        total = dot(load_rows(x + done, count, STRIDE, VALUE_DIM - done, CHUNK, PART), part, total)
-    return total
 
 
 @kernel
@@ -220,63 +195,17 @@ def value_gradients(
                 terms = d_lower * dot(keys, tl.trans(keys), zeros)
                 d_strength, flows = d_strength + tl.sum(terms, 1), flows + terms * strength[:, None]
             flows = tl.where(rows > cols, flows, 0.0)
-            tl.store(sums + chunk * (3 * CHUNK) + tokens, tl.sum(flows, 1) - tl.sum(flows, 0))
-            tl.store(sums + chunk * (3 * CHUNK) + CHUNK + tokens, d_strength)
+            if (
+                k.dtype.element_ty == tl.float32
+            ):  # With no difference, which would cancel. It is the next token's.
+                passing = tl.sum(tl.where(rows > cols, tl.cumsum(flows, 1), 0.0), 0)
+                tl.store(sums + chunk * (2 * CHUNK) + (tokens + 1) % CHUNK, passing)
+            else:
+                passing = tl.cumsum(tl.sum(flows, 1) - tl.sum(flows, 0), 0, reverse=True)
+                tl.store(sums + chunk * (2 * CHUNK) + tokens, passing)
+            tl.store(sums + chunk * (2 * CHUNK) + CHUNK + tokens, d_strength)
         if skip is not None:
             tl.store(d_skip + chunk, tl.sum(of_skip, 0))
-
-
-@kernel
-def query_gradients(
-    q: tl.tensor,
-    k: tl.tensor,
-    factors: tl.tensor,
-    states: tl.tensor,
-    grad: tl.tensor,
-    d_scores: tl.tensor,
-    sums: tl.tensor,
-    d_q: tl.tensor,
-    cu_seqlens: tl.tensor,
-    tiles: tl.int32,
-    length: tl.int64,
-    documents: tl.int32,
-    scale: tl.float32,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    Q_STRIDE: tl.constexpr,
-    K_STRIDE: tl.constexpr,
-    DIMS: tl.constexpr,
-    PART: tl.constexpr,
-    CHUNK: tl.constexpr,
-    NORMALIZES: tl.constexpr,
-    LOOPS: tl.constexpr,
-) -> None:
-    STRIDE: tl.constexpr = HEADS * VALUE_DIM
-    first, last, step = own_tiles(tiles, LOOPS)
-    for tile in tl.range(first, last, step, num_stages=1):
-        chunk, head, tokens = tl.cast(tile, tl.int64), tile % HEADS, tl.arange(0, CHUNK)
-        start, _begin, end = chunk_in(tile // HEADS, cu_seqlens, documents, length, CHUNK)
-        count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
-        if count > 0:
-            own_q, own_k = (
-                q + start * Q_STRIDE + head // GROUP * DIM,
-                k + start * K_STRIDE + head // GROUP * DIM,
-            )
-            own_state, own_sums = chunk * (VALUE_DIM * DIM), sums + chunk * (3 * CHUNK) + tokens
-            d_queries = _times_state(
-                grad + own * VALUE_DIM, states + own_state, count, STRIDE, DIM, VALUE_DIM, DIMS, PART, CHUNK
-            )
-            d_queries *= tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
-            queries = load_rows(own_q, count, Q_STRIDE, DIM, CHUNK, DIMS)
-            tl.store(own_sums + 2 * CHUNK, _along(d_queries, queries))
-            keys = load_rows(own_k, count, K_STRIDE, DIM, CHUNK, DIMS)
-            d_queries = dot(tl.load(square(d_scores, chunk, CHUNK)), keys, d_queries)
-            d_queries = _through_norm(
-                d_queries, queries, tl.load(factor(factors, chunk, Q_NORM, CHUNK)), NORMALIZES
-            )
-            store_rows(d_q + own * DIM, d_queries, count, HEADS * DIM, DIM)
 
 
 @kernel
@@ -286,11 +215,13 @@ def key_gradients(
     factors: tl.tensor,
     states: tl.tensor,
     written: tl.tensor,
+    grad: tl.tensor,
     d_states: tl.tensor,
     d_errors: tl.tensor,
     d_scores: tl.tensor,
     d_overlaps: tl.tensor,
     sums: tl.tensor,
+    d_q: tl.tensor,
     d_k: tl.tensor,
     d_g: tl.tensor,
     d_beta: tl.tensor,
@@ -305,14 +236,12 @@ def key_gradients(
     VALUE_DIM: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
-    DIMS: tl.constexpr,
     PART: tl.constexpr,
     CHUNK: tl.constexpr,
     DELTA: tl.constexpr,
-    NORMALIZES: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    """A gate's gradient is all that flows past it, from earlier tokens or states to later ones."""
+    """Those of `q` and `k` take their norms as fixed. A gate's is all that flows past it to later tokens."""
     STRIDE: tl.constexpr = HEADS * VALUE_DIM
     first, last, step = own_tiles(tiles, LOOPS)
     for tile in tl.range(first, last, step, num_stages=1):
@@ -320,64 +249,93 @@ def key_gradients(
         start, _begin, end = chunk_in(tile // HEADS, cu_seqlens, documents, length, CHUNK)
         count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
         if count > 0:
-            own_q, own_k = (
-                q + start * Q_STRIDE + head // GROUP * DIM,
-                k + start * K_STRIDE + head // GROUP * DIM,
+            strength, arriving = tl.load(factor(factors, chunk, BETA, CHUNK)), tl.zeros((CHUNK,), tl.float32)
+            to_last, read, of_all = (
+                tl.zeros((CHUNK,), tl.float32),
+                tl.zeros((CHUNK,), tl.float32),
+                tl.zeros((PART,), tl.float32),
             )
-            own_state, own_sums = chunk * (VALUE_DIM * DIM), sums + chunk * (3 * CHUNK) + tokens
-            products = tl.zeros((PART, DIMS), tl.float32)
-            for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
-                place, left = own_state + done * DIM, VALUE_DIM - done
-                state = load_rows(states + place, left, DIM, DIM, PART, DIMS).to(tl.float32)
-                products = tl.fma(
-                    state, load_rows(d_states + place, left, DIM, DIM, PART, DIMS).to(tl.float32), products
+            for dim in tl.range(0, DIM, PART, num_stages=1):
+                d_queries, d_keys = tl.zeros((CHUNK, PART), tl.float32), tl.zeros((CHUNK, PART), tl.float32)
+                of_reads, dims = tl.zeros((CHUNK, PART), tl.float32), DIM - dim
+                for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
+                    place, left, corner = (
+                        own * VALUE_DIM + done,
+                        VALUE_DIM - done,
+                        (chunk * VALUE_DIM + done) * DIM + dim,
+                    )
+                    state = load_rows(states + corner, left, DIM, dims, PART, PART)
+                    d_state = load_rows(d_states + corner, left, DIM, dims, PART, PART)
+                    of_all += _along(state, d_state)
+                    d_queries = dot(
+                        load_rows(grad + place, count, STRIDE, left, CHUNK, PART), state, d_queries
+                    )
+                    d_keys = dot(
+                        load_rows(written + place, count, STRIDE, left, CHUNK, PART), d_state, d_keys
+                    )
+                    if DELTA:
+                        of_reads = dot(
+                            load_rows(d_errors + place, count, STRIDE, left, CHUNK, PART), state, of_reads
+                        )
+                keys = load_rows(
+                    k + start * K_STRIDE + head // GROUP * DIM + dim, count, K_STRIDE, dims, CHUNK, PART
                 )
-            of_all = tl.sum(products) * tl.load(factors + (chunk * FACTORS + DECAY) * CHUNK)
-            d_keys = _times_state(
-                written + own * VALUE_DIM,
-                d_states + own_state,
-                count,
-                STRIDE,
-                DIM,
-                VALUE_DIM,
-                DIMS,
-                PART,
-                CHUNK,
-            )
-            keys = load_rows(own_k, count, K_STRIDE, DIM, CHUNK, DIMS)
-            arriving, d_strength = (
-                tl.load(own_sums) + tl.load(own_sums + 2 * CHUNK),
-                tl.load(own_sums + CHUNK),
-            )
-            d_keys *= tl.load(factor(factors, chunk, WRITES, CHUNK))[:, None]
-            to_last = _along(d_keys, keys)
-            if DELTA:
-                of_reads = _times_state(
-                    d_errors + own * VALUE_DIM,
-                    states + own_state,
-                    count,
-                    STRIDE,
-                    DIM,
-                    VALUE_DIM,
-                    DIMS,
-                    PART,
-                    CHUNK,
+                d_keys *= tl.load(factor(factors, chunk, WRITES, CHUNK))[:, None]
+                to_last += _along(d_keys, keys)
+                if DELTA:
+                    of_reads *= -tl.load(factor(factors, chunk, READS, CHUNK))[:, None]
+                    read, overlaps = read + _along(of_reads, keys), tl.load(square(d_overlaps, chunk, CHUNK))
+                    d_keys = dot(
+                        tl.trans(overlaps), keys, dot(overlaps, keys, d_keys + of_reads * strength[:, None])
+                    )
+                queries = load_rows(
+                    q + start * Q_STRIDE + head // GROUP * DIM + dim, count, Q_STRIDE, dims, CHUNK, PART
                 )
-                of_reads *= -tl.load(factor(factors, chunk, READS, CHUNK))[:, None]
-                read, strength = _along(of_reads, keys), tl.load(factor(factors, chunk, BETA, CHUNK))
-                d_strength, arriving, d_keys = (
-                    d_strength + read,
-                    arriving + read * strength,
-                    d_keys + of_reads * strength[:, None],
+                d_queries *= tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
+                arriving, scores = (
+                    arriving + _along(d_queries, queries),
+                    tl.load(square(d_scores, chunk, CHUNK)),
                 )
+                store_rows(d_q + own * DIM + dim, dot(scores, keys, d_queries), count, HEADS * DIM, dims)
+                store_rows(
+                    d_k + own * DIM + dim, dot(tl.trans(scores), queries, d_keys), count, HEADS * DIM, dims
+                )
+            arriving, own_sums = arriving + read * strength, sums + chunk * (2 * CHUNK) + tokens
             passing = tl.where(tokens[:, None] <= tokens[None, :], arriving[None, :], to_last[None, :])
-            d_gates = tl.sum(tl.where(tokens[None, :] < count, passing, 0.0), 1) + of_all
+            d_gates = tl.sum(tl.where(tokens[None, :] < count, passing, 0.0), 1) + tl.load(own_sums)
+            d_gates += tl.sum(of_all, 0) * tl.load(factors + (chunk * FACTORS + DECAY) * CHUNK)
+            d_strength = tl.load(own_sums + CHUNK) + read
             tl.store(d_g + own + tokens * HEADS, d_gates.to(d_g.dtype.element_ty), tokens < count)
             tl.store(d_beta + own + tokens * HEADS, d_strength.to(d_beta.dtype.element_ty), tokens < count)
-            if DELTA:
-                overlaps = tl.load(square(d_overlaps, chunk, CHUNK))
-                d_keys = dot(tl.trans(overlaps), keys, dot(overlaps, keys, d_keys))
-            queries = load_rows(own_q, count, Q_STRIDE, DIM, CHUNK, DIMS)
-            d_keys = dot(tl.trans(tl.load(square(d_scores, chunk, CHUNK))), queries, d_keys)
-            d_keys = _through_norm(d_keys, keys, tl.load(factor(factors, chunk, K_NORM, CHUNK)), NORMALIZES)
-            store_rows(d_k + own * DIM, d_keys, count, HEADS * DIM, DIM)
+
+
+@kernel
+def join_heads(
+    x: tl.tensor,
+    parts: tl.tensor,
+    result: tl.tensor,
+    tiles: tl.int32,
+    tokens: tl.int64,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    STRIDE: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    """The gradient of `q` or `k`: the sum over a group of the values' heads, taken back through the norm."""
+    first, last, step = own_tiles(tiles, LOOPS)
+    for tile in tl.range(first, last, step, num_stages=1):
+        start, head = tl.cast(tile // HEADS, tl.int64) * ROWS, tile % HEADS
+        count, own = tl.cast(tl.minimum(tokens - start, ROWS), tl.int32), (start * HEADS + head) * DIM
+        total = tl.zeros((ROWS, COLS), tl.float32)
+        for member in range(GROUP):
+            total += load_rows(
+                parts + own * GROUP + member * DIM, count, HEADS * GROUP * DIM, DIM, ROWS, COLS
+            )
+        if NORMALIZES:
+            given = load_rows(x + start * STRIDE + head * DIM, count, STRIDE, DIM, ROWS, COLS).to(tl.float32)
+            total -= given * (_along(total, given) / (_along(given, given) + EPS))[:, None]
+        store_rows(result + own, total, count, HEADS * DIM, DIM)
