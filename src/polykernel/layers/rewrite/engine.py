@@ -14,6 +14,8 @@ from ...recognize import Formula, Recognizer
 from ...recognize.routes import guard_of
 from ..calls import as_attribute, definition_of, replayed
 from ..decorators import redecorated, wrapper_chain
+from ..marks import function_behind
+from ..recurrent import CONV, LINEAR_ATTENTION
 from .attention import AttentionCall, MaskFunction
 from .fusion import Finding, Fusion, Helper, Scope, Wrapper
 from .gated import GatedMul
@@ -24,15 +26,17 @@ from .normed_rope import NormedRope
 from .patch import Patch
 from .qkv import Qkv
 from .rebuild import rebuild
+from .recurrence import RecurrenceCall, calls_a_hook, is_unwatched
 from .residual import ResidualAdd, ResidualFork
 from .rope import RopeCall
 from .shared import SharedInput
 
 # An earlier rule has the first claim to a node.
 RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
-RULES += AttentionCall, MaskFunction, LossFunction
+RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
 MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
+MAPPED_RULES |= dict.fromkeys((CONV, LINEAR_ATTENTION), RecurrenceCall)
 
 _HELPER_DEPTH = 3
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", __name__.partition(".")[0])
@@ -85,6 +89,8 @@ def _helper_scope(scope: Scope, call: Node, callee: Node) -> Scope | None:
     is_method, found = isinstance(found, FunctionType), found or scope.resolve(callee)
     is_bound = is_method or isinstance(found, classmethod)
     found = found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
+    holder = found if isinstance(found, nn.Module) and calls_a_hook(function_behind(found)) else None
+    found = found if holder is None else function_behind(holder)
     if not isinstance(found, FunctionType) or callee.users != [call]:
         return None
     function = inspect.unwrap(found)
@@ -103,7 +109,7 @@ def _helper_scope(scope: Scope, call: Node, callee: Node) -> Scope | None:
         given = []
     parameters = {name: path for name, value in given if (path := scope.path(value)) is not None}
     parameters |= {names[0]: ()} if is_method else {}
-    way = *scope.helpers, Helper(callee, found, graph, is_method, is_bound)
+    way = *scope.helpers, Helper(callee, found, graph, is_method, is_bound, holder)
     return replace(scope, function=function, graph=graph, parameters=parameters, helpers=way, claimed=set())
 
 
@@ -144,7 +150,7 @@ def _rewritten(function: Any, fusions: Sequence[Fusion], way: tuple[Helper, ...]
 
 
 def _switch(helper: Helper, rewritten: Callable[..., Any]) -> Callable[..., Any]:
-    node, function, _, is_method, is_bound = helper
+    node, function, _, is_method, is_bound, holder = helper
     definition, is_inherited = as_attribute(guard_of(definition_of(function))), not node.name
 
     def switch(module: Any, callee: Any) -> Any:
@@ -153,6 +159,7 @@ def _switch(helper: Helper, rewritten: Callable[..., Any]) -> Callable[..., Any]
         if is_inherited and bind is partial:  # torch.compile cannot tell which function `super()` gives.
             return callee
         found = (callee.__func__ if isinstance(callee, MethodType) else None) if is_bound else callee
+        found = function if holder is not None and callee is holder and is_unwatched(callee) else found
         is_same = found is function and (not is_method or callee.__self__ is module)
         if not replayed(module, "helper", is_same and definition.holds):
             return callee

@@ -29,6 +29,7 @@ class Helper(NamedTuple):
     graph: Graph
     is_method: bool  # Of the module.
     is_bound: bool  # To the module or to a class.
+    holder: nn.Module | None  # That `kernels` has made of the function.
 
 
 @dataclass(frozen=True)

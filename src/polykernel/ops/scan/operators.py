@@ -21,9 +21,15 @@ _OUTPUT_ONLY = "q", "skip"  # They have no part in the final state.
 @operator("linear_attention", reference.scan, runs_anywhere=True)
 def scan(of: Inputs, options: Options) -> tuple[Tensor, Tensor]:
     if scan.backend(of, options) == "reference":  # Autograd would save many times the inputs' size.
-        return reference.scan(of, options)
+        return _in_fp32(of, options)
     output, final_state = kernels_for(__package__, of.v.device).forward(of, options)
     return output, final_state
+
+
+def _in_fp32(of: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """With no tensor cores, rounding the products' operands would gain nothing."""
+    output, final_state = reference.scan(of._replace(v=of.v.to(reference.wide_dtype(of.v))), options)
+    return output.to(of.v.dtype), final_state
 
 
 @scan.fake
@@ -65,7 +71,7 @@ def _gradients_reference(
     of: Inputs, grad: Tensor, final_grad: Tensor | None, options: Options, wanted: list[bool]
 ) -> list[Tensor]:
     def results(*tensors: Any) -> tuple[Tensor, Tensor]:
-        return reference.scan(Inputs._make((*tensors, of.cu_seqlens)), options)
+        return _in_fp32(Inputs._make((*tensors, of.cu_seqlens)), options)
 
     return pull_back(results, of[:-1], wanted, grad, final_grad)
 

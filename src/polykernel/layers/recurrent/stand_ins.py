@@ -1,0 +1,191 @@
+"""Our operators with the signatures and results of transformers' functions. Each may raise Refusal."""
+
+from contextlib import nullcontext
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...ops._context import autocast_dtype
+from ...recognize.formulas import Refusal
+from .documents import cu_seqlens_for
+
+CONV, LINEAR_ATTENTION = "causal_conv", "linear_attention"
+_ACTIVATIONS = None, "silu", "swish"
+
+
+def convolve(
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **keywords: Any,
+) -> Tensor:
+    if dilation != 1 or activation not in _ACTIVATIONS or weight.shape[:-1] != hidden_states.shape[1:2]:
+        raise Refusal("it has a dilation, several filters for a channel, or another activation than SiLU")
+    bounds = cu_seqlens_for(x := hidden_states.mT, keywords)
+    result: Any = ops.causal_conv1d(
+        _joined(x, bounds), weight, bias, activation=activation, cu_seqlens=bounds
+    )
+    return result.view(x.shape).to(x.dtype).mT  # type: ignore[no-any-return]
+
+
+def convolve_step(
+    hidden_states: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    _require_one_token(hidden_states.shape[2], hidden_states, conv_state, weight, bias)
+    fits = weight.shape[:-1] == conv_state.shape[1:2] and conv_state.shape[2] >= weight.shape[1] - 1
+    if activation not in _ACTIVATIONS or not fits:
+        raise Refusal("it has several filters for a channel, or another activation than SiLU")
+    return ops.causal_conv1d_step(hidden_states[..., 0], conv_state.mT, weight, bias, activation=activation)[
+        ..., None
+    ]
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    chunk_size: int = 64,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    bounds = _bounds_of_scan(value, initial_state, keywords)
+    (q, k, v), context = _operands(query, key, value)
+    with context:
+        output, state = ops.gated_delta_rule(
+            _joined(q, bounds),
+            _joined(k, bounds),
+            _joined(v, bounds),
+            _joined(g, bounds),
+            _joined(beta, bounds),
+            normalize_qk=use_qk_l2norm_in_kernel,
+            initial_state=initial_state,
+            cu_seqlens=bounds,
+        )
+    return output.view(value.shape).to(query.dtype), state if output_final_state else None
+
+
+def delta_step(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    _require_one_token(query.shape[1], query, key, value, g, beta, initial_state)
+    if initial_state is None or value.dtype == torch.float64:
+        raise Refusal("it had no state, or was in float64")
+    state, (q, k, v) = initial_state.to(torch.float32, copy=True), (x[:, 0] for x in (query, key, value))
+    output = ops.gated_delta_step(q, k, v, g[:, 0], beta[:, 0], state, normalize_qk=use_qk_l2norm_in_kernel)
+    return output[:, None].to(query.dtype), state if output_final_state else None
+
+
+def scan(
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, inf),
+    return_final_states: bool = False,
+    **keywords: Any,
+) -> Any:
+    """Its output is in fp32, as theirs is."""
+    if keywords.get("z") is not None or (D is not None and D.dim() != 1):
+        raise Refusal("it has a gate, or a D for each channel")
+    bounds = _bounds_of_scan(hidden_states, initial_states, keywords)
+    (x, B, C), context = _operands(hidden_states, B, C)
+    with context:
+        output, state = ops.ssd_scan(
+            _joined(x, bounds),
+            _joined(dt, bounds),
+            A,
+            _joined(B, bounds),
+            _joined(C, bounds),
+            D=D,
+            dt_bias=dt_bias,
+            dt_softplus=dt_softplus,
+            dt_limit=dt_limit,
+            initial_state=initial_states,
+            cu_seqlens=bounds,
+        )
+    output = output.view(hidden_states.shape).float()
+    return (output, state.contiguous()) if return_final_states else output
+
+
+def scan_step(
+    state: Tensor,
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **keywords: Any,
+) -> Tensor:
+    _require_one_token(1, state, hidden_states, dt, A, B, C, D, dt_bias)
+    if z is not None:
+        raise Refusal("it has a gate")
+    D, dt_bias = (None if each is None else _by_head(each, 1) for each in (D, dt_bias))
+    dt, A, limit = _by_head(dt, 2), _by_head(A, 1), (0.0 if dt_softplus else -inf, inf)
+    return ops.ssd_step(
+        hidden_states, dt, A, B, C, state, D=D, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=limit
+    )
+
+
+def _by_head(x: Tensor, axes: int) -> Tensor:
+    """What has only been expanded beyond its first axes."""
+    while x.dim() > axes:
+        if x.shape[-1] > 1 and x.stride(-1):
+            raise Refusal("its decay differs within a head")
+        x = x[..., 0]
+    return x
+
+
+def _joined(x: Tensor, bounds: Tensor | None) -> Tensor:
+    return x if bounds is None else x.flatten(0, 1)[None]
+
+
+def _bounds_of_scan(x: Tensor, state: Tensor | None, keywords: dict[str, Any]) -> Tensor | None:
+    if x.dtype == torch.float64:
+        raise Refusal("it was in float64, which its own code rounds to fp32")
+    bounds = cu_seqlens_for(x, keywords)
+    if bounds is not None and state is not None and len(state) != len(bounds) - 1:
+        raise Refusal("it had a state for each row, but several documents in one")
+    return bounds
+
+
+def _operands(*tensors: Tensor) -> tuple[list[Tensor], Any]:
+    """With the context to run in. The model keeps its state in fp32, and it may be beyond fp16's range."""
+    if (autocast_dtype(tensors[0]) or tensors[0].dtype) != torch.float16:
+        return [*tensors], nullcontext()
+    return [each.float() for each in tensors], torch.autocast(tensors[0].device.type, enabled=False)
+
+
+def _require_one_token(length: int, *tensors: Tensor | None) -> None:
+    if length != 1 or (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
+        raise Refusal("its step had several tokens, or needed a gradient")
