@@ -47,7 +47,7 @@ HOPPER_DECODE = DecodeTiles(
     attention=GemmTile(rows=16, cols=64, depth=128, stages=1, warps=4),
 )
 HOPPER_SCAN = ScanTiles(chunk=64, values=64, stages=3, warps=4, gradient_warps=4)
-MMA_SCAN = ScanTiles(chunk=32, values=32, stages=2, warps=8, gradient_warps=4)
+MMA_SCAN = ScanTiles(chunk=32, values=64, stages=1, warps=8, gradient_warps=4)
 # Before Ampere, Triton multiplies without tensor cores, and holds a whole K step in registers.
 FIRST_WITH_MMA = 80
 FMA_GROUPED = GroupedGemmTiles(
@@ -113,7 +113,7 @@ def amd_chip(name: str, cores: int, warp_width: int, shared_bytes: int = 64 * KI
         shared_bytes=shared_bytes,
         grouped=RDNA_GROUPED if warp_width == 32 else GroupedGemmTiles(),
         adapter_tiles=None if warp_width == 32 else AdapterTiles(),  # They spill on RDNA.
-        scan=ScanTiles(16, 16, 1, 8, 4) if warp_width == 32 else ScanTiles(32, 32, 1, 4, 4),
+        scan=ScanTiles(16, 64, 1, 4, 4, widest=64) if warp_width == 32 else ScanTiles(32, 32, 1, 4, 4),
         decode=DecodeTiles(head_bytes=256) if warp_width == 32 else DecodeTiles(),
     )
 

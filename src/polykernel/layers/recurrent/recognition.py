@@ -1,6 +1,7 @@
 """Which of transformers' functions we stand in for. A name only says what to try: the numbers decide."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ from .stand_ins import CONV, LINEAR_ATTENTION
 
 Calls = Iterator[tuple[tuple[Any, ...], dict[str, Any]]]
 Draw = Callable[..., Tensor]
+_RECURRENT = re.compile("conv1d|scan|state_update|delta_rule|kda|kimi_delta")
+# The first two call the hooks, and the last does nothing without mamba_ssm.
+_ROUND_HOOKS = "causal_conv1d_forward", "mamba2_scan_forward", "mamba2_split_conv1d_scan_combined"
 _TOKENS, _TOLERANCE = 70, 1e-3  # More than a chunk.
 
 
@@ -77,6 +81,12 @@ HOOKS = {
     "mamba2_chunk_scan": Hook(LINEAR_ATTENTION, stand_ins.scan, _scans),
     "mamba2_selective_state_update": Hook(LINEAR_ATTENTION, stand_ins.scan_step, _scan_steps),
 }
+
+
+def has_other_recurrences(function: Any) -> bool:
+    """Whether its model has any that we do not stand in for, and that might not keep documents apart."""
+    names = inspect.unwrap(function).__globals__
+    return any(_RECURRENT.search(name) and name not in HOOKS and name not in _ROUND_HOOKS for name in names)
 
 
 def why_not_confirmed(function: Any, hook: Hook) -> str | None:

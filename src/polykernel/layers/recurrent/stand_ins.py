@@ -27,10 +27,8 @@ def convolve(
     if dilation != 1 or activation not in _ACTIVATIONS or weight.shape[:-1] != hidden_states.shape[1:2]:
         raise Refusal("it has a dilation, several filters for a channel, or another activation than SiLU")
     bounds = cu_seqlens_for(x := hidden_states.mT, keywords)
-    result: Any = ops.causal_conv1d(
-        _joined(x, bounds), weight, bias, activation=activation, cu_seqlens=bounds
-    )
-    return result.view(x.shape).to(x.dtype).mT  # type: ignore[no-any-return]
+    result: Any = ops.causal_conv1d(x, weight, bias, activation=activation, cu_seqlens=bounds)
+    return result.to(x.dtype).mT  # type: ignore[no-any-return]
 
 
 def convolve_step(
@@ -65,16 +63,16 @@ def delta_rule(
     (q, k, v), context = _operands(query, key, value)
     with context:
         output, state = ops.gated_delta_rule(
-            _joined(q, bounds),
-            _joined(k, bounds),
-            _joined(v, bounds),
-            _joined(g, bounds),
-            _joined(beta, bounds),
+            q,
+            k,
+            v,
+            g,
+            beta,
             normalize_qk=use_qk_l2norm_in_kernel,
             initial_state=initial_state,
             cu_seqlens=bounds,
         )
-    return output.view(value.shape).to(query.dtype), state if output_final_state else None
+    return output.to(query.dtype), state if output_final_state else None
 
 
 def delta_step(
@@ -118,11 +116,11 @@ def scan(
     (x, B, C), context = _operands(hidden_states, B, C)
     with context:
         output, state = ops.ssd_scan(
-            _joined(x, bounds),
-            _joined(dt, bounds),
+            x,
+            dt,
             A,
-            _joined(B, bounds),
-            _joined(C, bounds),
+            B,
+            C,
             D=D,
             dt_bias=dt_bias,
             dt_softplus=dt_softplus,
@@ -130,7 +128,7 @@ def scan(
             initial_state=initial_states,
             cu_seqlens=bounds,
         )
-    output = output.view(hidden_states.shape).float()
+    output = output.float()
     return (output, state.contiguous()) if return_final_states else output
 
 
@@ -164,10 +162,6 @@ def _by_head(x: Tensor, axes: int) -> Tensor:
             raise Refusal("its decay differs within a head")
         x = x[..., 0]
     return x
-
-
-def _joined(x: Tensor, bounds: Tensor | None) -> Tensor:
-    return x if bounds is None else x.flatten(0, 1)[None]
 
 
 def _bounds_of_scan(x: Tensor, state: Tensor | None, keywords: dict[str, Any]) -> Tensor | None:

@@ -208,6 +208,25 @@ def value_gradients(
             tl.store(d_skip + chunk, tl.sum(of_skip, 0))
 
 
+@triton.jit
+def _times_state(
+    x: tl.tensor,
+    state: tl.tensor,
+    count: tl.tensor,
+    dims: tl.tensor,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PART: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros((CHUNK, PART), tl.float32)
+    for done in tl.static_range(0, VALUE_DIM, PART):
+        part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, dims, PART, PART)
+        total = dot(load_rows(x + done, count, STRIDE, VALUE_DIM - done, CHUNK, PART), part, total)
+    return total
+
+
 @kernel
 def key_gradients(
     q: tl.tensor,
@@ -236,6 +255,7 @@ def key_gradients(
     VALUE_DIM: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr,
     PART: tl.constexpr,
     CHUNK: tl.constexpr,
     DELTA: tl.constexpr,
@@ -250,56 +270,64 @@ def key_gradients(
         count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
         if count > 0:
             strength, arriving = tl.load(factor(factors, chunk, BETA, CHUNK)), tl.zeros((CHUNK,), tl.float32)
-            to_last, read, of_all = (
-                tl.zeros((CHUNK,), tl.float32),
-                tl.zeros((CHUNK,), tl.float32),
-                tl.zeros((PART,), tl.float32),
+            to_last, read = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
+            own_state, own_q, own_k = (
+                chunk * (VALUE_DIM * DIM),
+                start * Q_STRIDE + head // GROUP * DIM,
+                start * K_STRIDE + head // GROUP * DIM,
             )
             for dim in tl.range(0, DIM, PART, num_stages=1):
-                d_queries, d_keys = tl.zeros((CHUNK, PART), tl.float32), tl.zeros((CHUNK, PART), tl.float32)
-                of_reads, dims = tl.zeros((CHUNK, PART), tl.float32), DIM - dim
-                for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
-                    place, left, corner = (
-                        own * VALUE_DIM + done,
-                        VALUE_DIM - done,
-                        (chunk * VALUE_DIM + done) * DIM + dim,
-                    )
-                    state = load_rows(states + corner, left, DIM, dims, PART, PART)
-                    d_state = load_rows(d_states + corner, left, DIM, dims, PART, PART)
-                    of_all += _along(state, d_state)
-                    d_queries = dot(
-                        load_rows(grad + place, count, STRIDE, left, CHUNK, PART), state, d_queries
-                    )
-                    d_keys = dot(
-                        load_rows(written + place, count, STRIDE, left, CHUNK, PART), d_state, d_keys
-                    )
-                    if DELTA:
-                        of_reads = dot(
-                            load_rows(d_errors + place, count, STRIDE, left, CHUNK, PART), state, of_reads
-                        )
-                keys = load_rows(
-                    k + start * K_STRIDE + head // GROUP * DIM + dim, count, K_STRIDE, dims, CHUNK, PART
+                place, dims = own * VALUE_DIM, DIM - dim
+                d_keys = _times_state(
+                    written + place,
+                    d_states + own_state + dim,
+                    count,
+                    dims,
+                    STRIDE,
+                    DIM,
+                    VALUE_DIM,
+                    PART,
+                    CHUNK,
                 )
+                keys = load_rows(k + own_k + dim, count, K_STRIDE, dims, CHUNK, PART)
                 d_keys *= tl.load(factor(factors, chunk, WRITES, CHUNK))[:, None]
                 to_last += _along(d_keys, keys)
                 if DELTA:
+                    of_reads = _times_state(
+                        d_errors + place,
+                        states + own_state + dim,
+                        count,
+                        dims,
+                        STRIDE,
+                        DIM,
+                        VALUE_DIM,
+                        PART,
+                        CHUNK,
+                    )
                     of_reads *= -tl.load(factor(factors, chunk, READS, CHUNK))[:, None]
                     read, overlaps = read + _along(of_reads, keys), tl.load(square(d_overlaps, chunk, CHUNK))
                     d_keys = dot(
                         tl.trans(overlaps), keys, dot(overlaps, keys, d_keys + of_reads * strength[:, None])
                     )
-                queries = load_rows(
-                    q + start * Q_STRIDE + head // GROUP * DIM + dim, count, Q_STRIDE, dims, CHUNK, PART
-                )
-                d_queries *= tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
-                arriving, scores = (
-                    arriving + _along(d_queries, queries),
+                queries, scores = (
+                    load_rows(q + own_q + dim, count, Q_STRIDE, dims, CHUNK, PART),
                     tl.load(square(d_scores, chunk, CHUNK)),
                 )
-                store_rows(d_q + own * DIM + dim, dot(scores, keys, d_queries), count, HEADS * DIM, dims)
                 store_rows(
                     d_k + own * DIM + dim, dot(tl.trans(scores), queries, d_keys), count, HEADS * DIM, dims
                 )
+                d_queries = _times_state(
+                    grad + place, states + own_state + dim, count, dims, STRIDE, DIM, VALUE_DIM, PART, CHUNK
+                )
+                d_queries *= tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
+                arriving += _along(d_queries, queries)
+                store_rows(d_q + own * DIM + dim, dot(scores, keys, d_queries), count, HEADS * DIM, dims)
+            # Apart from the products, whose registers it would need. The cache has the states by now.
+            of_all = tl.zeros((PART,), tl.float32)
+            for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
+                corner, left = (chunk * VALUE_DIM + done) * DIM, VALUE_DIM - done
+                whole = load_rows(states + corner, left, DIM, DIM, PART, DIMS)
+                of_all += _along(whole, load_rows(d_states + corner, left, DIM, DIM, PART, DIMS))
             arriving, own_sums = arriving + read * strength, sums + chunk * (2 * CHUNK) + tokens
             passing = tl.where(tokens[:, None] <= tokens[None, :], arriving[None, :], to_last[None, :])
             d_gates = tl.sum(tl.where(tokens[None, :] < count, passing, 0.0), 1) + tl.load(own_sums)
