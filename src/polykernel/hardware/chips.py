@@ -87,7 +87,8 @@ class ScanTiles:
     """The part of a head's values that one program walks through a document with."""
     stages: int
     warps: int
-    gradient_warps: int
+    keys: int
+    """The part of a head's keys whose gradient is made at once."""
     widest: int = 256
     """A wider head is left to the reference."""
 
@@ -130,7 +131,7 @@ class Chip:
     adapter_tiles: AdapterTiles | None = AdapterTiles()
     """None where torch's GEMMs make the adapters' products."""
     decode: DecodeTiles = DecodeTiles()
-    scan: ScanTiles | None = ScanTiles(16, 32, 1, 4, 4)
+    scan: ScanTiles | None = ScanTiles(16, 32, 1, 4, 32)
     """None with no tensor cores."""
     selects_pointers: bool = False
     """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""
@@ -182,7 +183,7 @@ INTERPRETER = Chip(
     tile_bytes=8 * KIB,
     max_grid=3,
     selects_pointers=True,
-    scan=ScanTiles(16, 16, 1, 1, 1),
+    scan=ScanTiles(16, 16, 1, 1, 16),
     decode=DecodeTiles(
         one_row=MatvecTile(1, 8, 64, 1, 1),
         few_rows=MatvecTile(16, 16, 64, 1, 1, splits=2),

@@ -46,8 +46,9 @@ HOPPER_DECODE = DecodeTiles(
     shuffles=True,
     attention=GemmTile(rows=16, cols=64, depth=128, stages=1, warps=4),
 )
-HOPPER_SCAN = ScanTiles(chunk=64, values=64, stages=3, warps=4, gradient_warps=4)
-MMA_SCAN = ScanTiles(chunk=32, values=64, stages=1, warps=8, gradient_warps=4)
+HOPPER_SCAN = ScanTiles(chunk=64, values=64, stages=3, warps=4, keys=32)
+BLACKWELL_SCAN = ScanTiles(chunk=32, values=64, stages=1, warps=8, keys=64)
+MMA_SCAN = ScanTiles(chunk=16, values=64, stages=1, warps=8, keys=64)  # Longer chunks spill.
 # Before Ampere, Triton multiplies without tensor cores, and holds a whole K step in registers.
 FIRST_WITH_MMA = 80
 FMA_GROUPED = GroupedGemmTiles(
@@ -94,7 +95,9 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         else FMA_DECODE
         if capability < FIRST_WITH_MMA
         else DecodeTiles(),
-        scan=HOPPER_SCAN if capability == 90 else None if capability < FIRST_WITH_MMA else MMA_SCAN,
+        scan=None
+        if capability < FIRST_WITH_MMA
+        else {90: HOPPER_SCAN, 100: BLACKWELL_SCAN}.get(capability, MMA_SCAN),
         selects_pointers=True,
         has_pdl=capability == 90,  # Later chips have it too, but have not run it.
     )
@@ -113,7 +116,7 @@ def amd_chip(name: str, cores: int, warp_width: int, shared_bytes: int = 64 * KI
         shared_bytes=shared_bytes,
         grouped=RDNA_GROUPED if warp_width == 32 else GroupedGemmTiles(),
         adapter_tiles=None if warp_width == 32 else AdapterTiles(),  # They spill on RDNA.
-        scan=ScanTiles(16, 64, 1, 4, 4, widest=64) if warp_width == 32 else ScanTiles(32, 32, 1, 4, 4),
+        scan=ScanTiles(16, 64, 1, 4, 32, widest=64) if warp_width == 32 else ScanTiles(32, 32, 1, 4, 32),
         decode=DecodeTiles(head_bytes=256) if warp_width == 32 else DecodeTiles(),
     )
 

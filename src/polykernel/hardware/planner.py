@@ -190,7 +190,7 @@ def plan_recurrence(chip: Chip, dim: int, value_dim: int, element_bytes: int) ->
     ):
         return None
     if element_bytes == COMPUTE_BYTES:  # Without tensor cores, a whole K step is in registers.
-        return replace(tiles, chunk=SMALLEST_SIDE, values=SMALLEST_SIDE, stages=1)
+        return replace(tiles, chunk=SMALLEST_SIDE, values=SMALLEST_SIDE, stages=1, keys=SMALLEST_SIDE)
     tiles = replace(tiles, values=min(tiles.values, max(ceil_power_of_two(value_dim), SMALLEST_SIDE)))
     return tiles if max(dim, value_dim) <= 128 else replace(tiles, chunk=max(tiles.chunk // 2, SMALLEST_SIDE))
 

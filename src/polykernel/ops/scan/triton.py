@@ -46,6 +46,7 @@ class _Launcher:
             "DELTA": options.has_delta,
             "NORMALIZES": options.normalizes,
             "STAGES": tiles.stages,
+            "KEYS": min(tiles.keys, _side(self.dim)),
         }
         self.factors = self.by_chunk(FACTORS.value, tiles.chunk, dtype=torch.float32)
         self.mixing = self.by_chunk(tiles.chunk, tiles.chunk)
@@ -121,9 +122,7 @@ def _backward(plan: Plan, of: Any, grad: Buffer, final_grad: Buffer | None, opti
     given: tuple[Any, ...] = of.k, of.v, of.g, of.skip, *launcher.prepared[:2], written, grad, d_errors
     launcher.for_chunks(triton_backward.value_gradients, launcher.tiles.warps, *given, d_v, d_skip, *within)
     given = of.q, of.k, launcher.factors, states, written, grad, d_states, d_errors, *within
-    launcher.for_chunks(
-        triton_backward.key_gradients, launcher.tiles.gradient_warps, *given, d_q, d_k, d_g, d_beta
-    )
+    launcher.for_chunks(triton_backward.key_gradients, launcher.tiles.warps, *given, d_q, d_k, d_g, d_beta)
     if options.normalizes or d_q.shape != of.q.shape:
         d_q, d_k = (_joined(plan, *each, options) for each in ((of.q, d_q), (of.k, d_k)))
     return [*filter(None, (d_q, d_k, d_v, d_g, d_beta, d_skip, d_initial))]

@@ -218,11 +218,12 @@ def _times_state(
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PART: tl.constexpr,
+    KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.zeros((CHUNK, PART), tl.float32)
+    total = tl.zeros((CHUNK, KEYS), tl.float32)
     for done in tl.static_range(0, VALUE_DIM, PART):
-        part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, dims, PART, PART)
+        part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, dims, PART, KEYS)
         total = dot(load_rows(x + done, count, STRIDE, VALUE_DIM - done, CHUNK, PART), part, total)
     return total
 
@@ -257,6 +258,7 @@ def key_gradients(
     K_STRIDE: tl.constexpr,
     DIMS: tl.constexpr,
     PART: tl.constexpr,
+    KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
     DELTA: tl.constexpr,
     LOOPS: tl.constexpr,
@@ -276,7 +278,7 @@ def key_gradients(
                 start * Q_STRIDE + head // GROUP * DIM,
                 start * K_STRIDE + head // GROUP * DIM,
             )
-            for dim in tl.range(0, DIM, PART, num_stages=1):
+            for dim in tl.range(0, DIM, KEYS, num_stages=1):
                 place, dims = own * VALUE_DIM, DIM - dim
                 d_keys = _times_state(
                     written + place,
@@ -287,9 +289,10 @@ def key_gradients(
                     DIM,
                     VALUE_DIM,
                     PART,
+                    KEYS,
                     CHUNK,
                 )
-                keys = load_rows(k + own_k + dim, count, K_STRIDE, dims, CHUNK, PART)
+                keys = load_rows(k + own_k + dim, count, K_STRIDE, dims, CHUNK, KEYS)
                 d_keys *= tl.load(factor(factors, chunk, WRITES, CHUNK))[:, None]
                 to_last += _along(d_keys, keys)
                 if DELTA:
@@ -302,6 +305,7 @@ def key_gradients(
                         DIM,
                         VALUE_DIM,
                         PART,
+                        KEYS,
                         CHUNK,
                     )
                     of_reads *= -tl.load(factor(factors, chunk, READS, CHUNK))[:, None]
@@ -310,14 +314,23 @@ def key_gradients(
                         tl.trans(overlaps), keys, dot(overlaps, keys, d_keys + of_reads * strength[:, None])
                     )
                 queries, scores = (
-                    load_rows(q + own_q + dim, count, Q_STRIDE, dims, CHUNK, PART),
+                    load_rows(q + own_q + dim, count, Q_STRIDE, dims, CHUNK, KEYS),
                     tl.load(square(d_scores, chunk, CHUNK)),
                 )
                 store_rows(
                     d_k + own * DIM + dim, dot(tl.trans(scores), queries, d_keys), count, HEADS * DIM, dims
                 )
                 d_queries = _times_state(
-                    grad + place, states + own_state + dim, count, dims, STRIDE, DIM, VALUE_DIM, PART, CHUNK
+                    grad + place,
+                    states + own_state + dim,
+                    count,
+                    dims,
+                    STRIDE,
+                    DIM,
+                    VALUE_DIM,
+                    PART,
+                    KEYS,
+                    CHUNK,
                 )
                 d_queries *= tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
                 arriving += _along(d_queries, queries)
