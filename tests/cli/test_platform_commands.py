@@ -29,7 +29,10 @@ def compiling(*arguments):
 @pytest.mark.parametrize("chip", ["sm_90", "sm_75", "gfx942", "gfx1201", "pvc", "Ascend910B1"])
 def test_every_operator_has_a_plan_within_the_budget(command, chip):
     found = json.loads(command("plan", "--target", chip, "--json").out)
-    assert {plan["operator"] for plan in found["plans"]} == set(CATALOGUE) - set(ON_TORCHS_KERNELS)
+    # Scans need tensor cores, and RDNA's registers do not hold the models' heads.
+    scans = {"gated_delta_rule", "gated_delta_step", "ssd_scan", "ssd_step"}
+    without = {*ON_TORCHS_KERNELS, *(scans if chip in ("sm_75", "gfx1201") else ())}
+    assert {plan["operator"] for plan in found["plans"]} == set(CATALOGUE) - without
     assert all(
         0 < plan["on_chip_bytes"] <= found["budget_bytes"] <= found["on_chip_bytes"]
         for plan in found["plans"]

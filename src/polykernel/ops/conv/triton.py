@@ -105,12 +105,13 @@ def step(
     plan: Plan, result: Buffer, x: Buffer, state: Buffer, weight: Buffer, bias: Buffer | None, silu: bool
 ) -> None:
     chip, rows, (count, kept, width) = describe(plan.device), plan.rows(x), state.shape
+    tokens = ceil_power_of_two(kept + 1)
     launch(
         plan,
         triton_kernels.convolve_step,
         grid=plan_grid(chip, tiles := count * -(-width // STEP_COLS)),
         tile=Tile(
-            ceil_power_of_two(kept + 1), STEP_COLS, min(4, chip.max_warps), 0, "all tokens of some channels"
+            tokens, STEP_COLS, min(4, chip.max_warps), 4 * tokens * STEP_COLS, "all tokens of some channels"
         ),
         pointers=[rows.buffer, state, plan.contiguous(weight), bias and plan.contiguous(bias), result],
         scalars=[tiles],

@@ -68,11 +68,13 @@ class _Launcher:
         self._launch(kernel, tiles, self.tiles.warps, (self.of.q, self.of.k, *self.prepared, *pointers))
 
     def _launch(self, kernel: Any, tiles: int, warps: int, pointers: Any, *scalars: float) -> None:
+        rows, cols = self.tiles.chunk, _side(self.dim)
+        held = (rows + self.tiles.values) * cols * self.of.v.dtype.itemsize
         launch(
             self.plan,
             kernel,
             grid=plan_grid(self.chip, tiles),
-            tile=Tile(self.tiles.chunk, _side(self.dim), warps, 0, "a chunk of one head"),
+            tile=Tile(rows, cols, warps, held, "a chunk of one head"),
             pointers=[*pointers, self.of.cu_seqlens],
             scalars=[tiles, self.of.v.shape[1], *scalars],
             stages=self.tiles.stages,
