@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._compat import subclasses
 from ...ops._plans import mapped, tensors_in
+from ...runtime import use_backend
 from . import stand_ins
 from .stand_ins import CONV, LINEAR_ATTENTION
 
@@ -113,7 +114,7 @@ def _why_not_confirmed(function: Any, _code: object, hook: Hook) -> str | None:
         args = mapped(lambda x: x.clone() if x.is_contiguous() else x, Tensor, args)
         return [*tensors_in([each(*args, **kwargs), args])]
 
-    with subclasses.isolated(), torch.device("cpu"), torch.no_grad():
+    with subclasses.isolated(), torch.device("cpu"), torch.no_grad(), use_backend("reference"):
         for call in hook.calls(draw):
             try:
                 found, expected = (results(each, *call) for each in (hook.stand_in, function))
