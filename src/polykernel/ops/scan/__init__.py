@@ -31,6 +31,7 @@ def gated_delta_rule(
     in fp32. Each row is a document, unless `cu_seqlens` splits a single one. `scale` is `K ** -0.5` by
     default. `normalize_qk` divides `q` and `k` by `sqrt(sum(x ** 2) + 1e-6)`.
 
+    >>> import torch
     >>> k, v = torch.ones(1, 3, 1, 1), torch.tensor([2.0, 6.0, 4.0]).view(1, 3, 1, 1)
     >>> gated_delta_rule(k, k, v, torch.zeros(1, 3, 1), torch.full((1, 3, 1), 0.5))[0].flatten()
     tensor([1.0000, 3.5000, 3.7500])
@@ -80,6 +81,7 @@ def ssd_scan(
     `dt_bias` are `[H]`. `dt` first gets its bias, its softplus and its limits. It gives the outputs and the
     final states, `[documents, H, P, N]` in fp32. Each row is a document, unless `cu_seqlens` splits one.
 
+    >>> import torch
     >>> x = torch.ones(1, 3, 1, 1)
     >>> ssd_scan(x, torch.ones(1, 3, 1), torch.zeros(1), x, x)[0].flatten()
     tensor([1., 2., 3.])
