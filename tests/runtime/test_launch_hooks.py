@@ -60,9 +60,7 @@ def mocked(launcher, monkeypatch):
     driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: 13))
     monkeypatch.setattr(triton.runtime, "driver", driver)
     monkeypatch.setattr(compiled_kernels, "_load", lambda *_: 11)
-    monkeypatch.setattr(
-        triton_launch, "_launch_kernel_address", lambda: ctypes.cast(launch_kernel, ctypes.c_void_p).value
-    )
+    monkeypatch.setattr(triton_launch, "cuda_driver", lambda: SimpleNamespace(cuLaunchKernel=launch_kernel))
     plan = Plan(torch.device("cpu"), 0)
     out = plan.empty((2,), torch.float32)
     launch = triton_launch.Launch(kernel, (3, 1, 1), Tile(1, 2, 4), (), [out], (), {"WIDTH": 7}, {}, True)
