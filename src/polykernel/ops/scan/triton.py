@@ -52,7 +52,7 @@ class _Launcher:
         self.mixing = self.by_chunk(tiles.chunk, tiles.chunk)
         self.inverses = self.by_chunk(tiles.chunk, tiles.chunk) if options.has_delta else None
         self.prepared = self.factors, self.mixing, self.inverses
-        self.for_chunks(triton_forward.prepare_chunks, tiles.warps, of.q, of.k, of.g, of.beta, *self.prepared)
+        self.for_chunks(triton_forward.prepare_chunks, of.q, of.k, of.g, of.beta, *self.prepared)
 
     def by_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Buffer:
         return self.plan.empty((self.slots, self.heads, *shape), dtype or self.of.v.dtype)
@@ -60,21 +60,21 @@ class _Launcher:
     def states(self) -> Buffer:
         return self.plan.empty((self.documents, self.heads, self.dim, self.value_dim), torch.float32)
 
-    def for_chunks(self, kernel: Any, warps: int, *pointers: Buffer | None) -> None:
-        self._launch(kernel, self.slots * self.heads, warps, pointers, self.documents, self.options.scale)
+    def for_chunks(self, kernel: Any, *pointers: Buffer | None) -> None:
+        self._launch(kernel, self.slots * self.heads, pointers, self.documents, self.options.scale)
 
     def for_documents(self, kernel: Any, *pointers: Buffer | None) -> None:
         tiles = self.documents * self.heads * -(-self.value_dim // self.tiles.values)
-        self._launch(kernel, tiles, self.tiles.warps, (self.of.q, self.of.k, *self.prepared, *pointers))
+        self._launch(kernel, tiles, (self.of.q, self.of.k, *self.prepared, *pointers))
 
-    def _launch(self, kernel: Any, tiles: int, warps: int, pointers: Any, *scalars: float) -> None:
+    def _launch(self, kernel: Any, tiles: int, pointers: Any, *scalars: float) -> None:
         rows, cols = self.tiles.chunk, _side(self.dim)
         held = (rows + self.tiles.values) * cols * self.of.v.dtype.itemsize
         launch(
             self.plan,
             kernel,
             grid=plan_grid(self.chip, tiles),
-            tile=Tile(rows, cols, warps, held, "a chunk of one head"),
+            tile=Tile(rows, cols, self.tiles.warps, held, "a chunk of one head"),
             pointers=[*pointers, self.of.cu_seqlens],
             scalars=[tiles, self.of.v.shape[1], *scalars],
             stages=self.tiles.stages,
@@ -122,9 +122,9 @@ def _backward(plan: Plan, of: Any, grad: Buffer, final_grad: Buffer | None, opti
     d_scores, d_overlaps = (each and launcher.by_chunk(*each.shape[2:]) for each in launcher.prepared[1:])
     within = d_scores, d_overlaps, launcher.by_chunk(2, launcher.tiles.chunk, dtype=torch.float32)
     given: tuple[Any, ...] = of.k, of.v, of.g, of.skip, *launcher.prepared[:2], written, grad, d_errors
-    launcher.for_chunks(triton_backward.value_gradients, launcher.tiles.warps, *given, d_v, d_skip, *within)
+    launcher.for_chunks(triton_backward.value_gradients, *given, d_v, d_skip, *within)
     given = of.q, of.k, launcher.factors, states, written, grad, d_states, d_errors, *within
-    launcher.for_chunks(triton_backward.key_gradients, launcher.tiles.warps, *given, d_q, d_k, d_g, d_beta)
+    launcher.for_chunks(triton_backward.key_gradients, *given, d_q, d_k, d_g, d_beta)
     if options.normalizes or d_q.shape != of.q.shape:
         d_q, d_k = (_joined(plan, *each, options) for each in ((of.q, d_q), (of.k, d_k)))
     return [*filter(None, (d_q, d_k, d_v, d_g, d_beta, d_skip, d_initial))]
