@@ -278,5 +278,5 @@ def test_the_decoding_benchmark(native_device, tmp_path, monkeypatch):
         "sys.argv", ["decoding.py", str(output := tmp_path / "results.json"), *options.split()]
     )
     with decoding_on(native_device):
-        runpy.run_path(str(ROOT / "benchmarks" / "decoding.py"))["main"]()
-    assert json.loads(output.read_bytes())["1b-batch"]["polykernel"]["replayed"] == 6
+        (script := runpy.run_path(str(ROOT / "benchmarks" / "decoding.py")))["main"]()
+    assert json.loads(output.read_bytes())["1b-batch"]["polykernel"]["replayed"] == 1 + script["REPEATS"]
