@@ -15,28 +15,14 @@ from ...recognize.routes import guard_of
 from ..calls import as_attribute, definition_of, replayed
 from ..decorators import redecorated, wrapper_chain
 from ..marks import function_behind
-from ..recurrent import CONV, LINEAR_ATTENTION
-from .attention import AttentionCall, MaskFunction
 from .fusion import Finding, Fusion, Helper, Scope, Wrapper
-from .gated import GatedMul
 from .graph import Node
-from .head import Head, LossFunction, missed_loss
+from .head import missed_loss
 from .lift import global_value, graph_of
-from .normed_rope import NormedRope
 from .patch import Patch
-from .qkv import Qkv
 from .rebuild import rebuild
-from .recurrence import RecurrenceCall, calls_a_hook, is_unwatched
-from .residual import ResidualAdd, ResidualFork
-from .rope import RopeCall
-from .shared import SharedInput
-
-# An earlier rule has the first claim to a node.
-RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
-RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall
-MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
-MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
-MAPPED_RULES |= dict.fromkeys((CONV, LINEAR_ATTENTION), RecurrenceCall)
+from .recurrence import calls_a_hook, is_unwatched
+from .rules import RULES
 
 _HELPER_DEPTH = 3
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", __name__.partition(".")[0])

@@ -1,0 +1,21 @@
+"""The list of fusions."""
+
+from typing import Any
+
+from ..recurrent import CONV, LINEAR_ATTENTION
+from .attention import AttentionCall, MaskFunction
+from .gated import GatedMul
+from .head import Head, LossFunction
+from .normed_rope import NormedRope
+from .qkv import Qkv
+from .recurrence import RecurrenceCall
+from .residual import ResidualAdd, ResidualFork
+from .rope import RopeCall
+from .shared import SharedInput
+
+# An earlier rule has the first claim to a node.
+RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
+RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall
+MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
+MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
+MAPPED_RULES |= dict.fromkeys((CONV, LINEAR_ATTENTION), RecurrenceCall)
