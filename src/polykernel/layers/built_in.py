@@ -42,18 +42,10 @@ class BuiltInLayer(nn.Module):
         record = getattr(self, "_polykernel", None)
         if record is None or (formula := record.formula) is None:
             return type(self).forward(self, *args, **kwargs)
-        kind, call = formula.kind, formula.single_call
+        kind = formula.kind
         if not args or ((kwargs or len(args) > 1) and kind != "composed_norm"):
             output: Any = EXTRA_ARGUMENTS
-        elif type(x := args[0]) is not Tensor and not is_ordinary(x):
-            output = NOT_DENSE
-        # On the CPU, torch's rms_norm is several calls in disguise. A compiled graph has no launch to save,
-        # and a test of the size would make it recompile.
-        elif call and not (call == "rms_norm" and x.is_cpu) and (is_compiling() or x.numel() < SMALL_INPUT):
-            output = _SMALL
-        elif x.layout != strided or x.is_nested:
-            output = NOT_DENSE
-        else:
+        elif not (output := why_own_code(formula, args[0])):
             output = current_formula(self, record)
             if is_grad_enabled():
                 output = replayed(self, "formula", output)
@@ -65,7 +57,19 @@ class BuiltInLayer(nn.Module):
         return type(self).forward(self, *args, **kwargs)
 
 
-def _rms_norm(module: Any, norm: Norm, args: tuple[Tensor], _: object) -> Tensor | str:
+def why_own_code(formula: Formula, x: Any) -> str:
+    """Empty if a kernel may take the place of a norm or an activation, for such an input."""
+    if type(x) is not Tensor and not is_ordinary(x):
+        return NOT_DENSE
+    # On the CPU, torch's rms_norm is several calls in disguise. A compiled graph has no launch to save,
+    # and a test of the size would make it recompile.
+    call = formula.single_call
+    if call and not (call == "rms_norm" and x.is_cpu) and (is_compiling() or x.numel() < SMALL_INPUT):
+        return _SMALL
+    return NOT_DENSE if x.layout != strided or x.is_nested else ""
+
+
+def run_rms_norm(module: Any, norm: Norm, args: tuple[Tensor], _: object) -> Tensor | str:
     x = args[0]
     if isinstance(found := norm_arguments(module, norm, x, x.dtype), str):
         return found
@@ -122,7 +126,7 @@ def _composed(module: Any, norm: ComposedNorm, args: tuple[Any, ...], kwargs: di
 
 
 _KERNELS: dict[str, Callable[..., Any]] = {
-    "rms_norm": _rms_norm,
+    "rms_norm": run_rms_norm,
     "layer_norm": _layer_norm,
     "activation": _activation,
     "composed_norm": _composed,

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
-from types import CodeType
+from types import CodeType, FunctionType
 
 import torch
 
 from .formulas import Refusal
 
-_WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_NAME"}
+_WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 _VARIABLES = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"}
 _REFLECTION = {"getattr", "hasattr", "attrgetter", "methodcaller"}
@@ -30,13 +30,14 @@ class Names:
     attributes: tuple[str, ...]  # Of anything else.
     strings: tuple[str, ...]  # The constants that getattr may be given.
     operators: tuple[str, ...]  # Such as "__mul__".
+    imports: tuple[str, ...]
     mentioned: frozenset[str]
 
 
 @lru_cache(maxsize=512)
 def names_in(code: CodeType) -> Names:
     """Refuses code that assigns to outer names, or that tests what the samples cannot stand in for."""
-    outer, of_class, attributes, operators = [], [], [], []
+    outer, of_class, attributes, operators, imports = [], [], [], [], []
     for part in code_objects(code):
         instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
         taken = 0
@@ -44,7 +45,7 @@ def names_in(code: CodeType) -> Names:
             opname, name = instruction.opname, instruction.argval
             is_free = opname.endswith("_DEREF") and name in code.co_freevars
             if opname in _WRITES or (is_free and opname != "LOAD_DEREF"):
-                raise Refusal(f"it imports or assigns to the outer name {name}")
+                raise Refusal(f"it assigns to the outer name {name}")
             if opname == "IS_OP" and not _compares_singleton(instructions[:index]):
                 raise Refusal("it tests the identity of objects, which may differ from call to call")
             if name == "finfo" and _is_called_bare(instructions[index + 1 :]):
@@ -58,14 +59,24 @@ def names_in(code: CodeType) -> Names:
                 taken = index + len(chain)
             elif opname in _ATTRIBUTES | {"LOAD_SUPER_ATTR"} and index > taken:
                 attributes.append(name)
+            elif opname == "IMPORT_NAME":
+                imports.append(name)
             elif opname.startswith(("BINARY_", "INPLACE_")):
                 symbol = instruction.argrepr.rstrip("=") or opname.partition("_")[2]
                 operators += [f"__{_OPERATORS[symbol]}__"] if symbol in _OPERATORS else []
     mentioned = frozenset(name for part in code_objects(code) for name in part.co_names)
     constants = (each for part in code_objects(code) for each in part.co_consts if mentioned & _REFLECTION)
     strings = [each for each in constants if isinstance(each, str) and each.isidentifier()]
-    groups = (outer, of_class, attributes, strings, operators)
+    groups = (outer, of_class, attributes, strings, operators, imports)
     return Names(*(tuple(dict.fromkeys(group)) for group in groups), mentioned)  # type: ignore[arg-type, call-arg]
+
+
+def returned_global(function: object) -> str | None:
+    """`NAME`, if all of the function is `return NAME`."""
+    if not isinstance(function, FunctionType):
+        return None
+    steps = [each for each in dis.get_instructions(function) if each.opname not in ("RESUME", "NOP")]
+    return steps[0].argval if [each.opname for each in steps] == ["LOAD_GLOBAL", "RETURN_VALUE"] else None
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.introspection import NN_BINDINGS
-from .bytecode import Names, names_in
+from .bytecode import Names, names_in, returned_global
 from .formulas import Refusal
 from .routes import BINDINGS, MISSING, TENSOR, Route, Step, describe, follow, is_constant, is_primitive
 
@@ -25,6 +25,8 @@ _PRIVATE_QUERY = re.compile(r"_(is|are|get|set|has|len)_.*|has_torch_function.*|
 _SPECIAL = re.compile(r"__(class|dict|globals|closure|code|self|func|getattribute|torch_\w+)__")
 # Tests for these would answer for the samples, and not for the layer's tensors.
 _UNLIKE_SAMPLES = (Tensor, torch.Size, torch.SymInt, torch.SymFloat, torch.device)
+
+IMPORT = "__import__"
 
 Place = tuple[Route, Any]  # A value, and how it is reached.
 
@@ -58,10 +60,15 @@ class Dependencies:
     ) -> None:
         """Refuse a value through which code reaches state that cannot be checked on each call.
 
-        `owner` is the class of a method. `tables` are globals whose entries are checked as they are used.
+        `owner` is the class of a method. `tables` are globals whose entries are checked as they are used,
+        and IMPORT if imports are.
         """
         route, value = place
         if (route, bool(tables)) in self._checked or is_constant(value) or value is MISSING:
+            return
+        if flag := _flag_behind(value):
+            self.note_code(place)
+            self.step(place, ("global", flag))
             return
         own_name = str(getattr(value, "__name__", "")) if callable(value) else ""
         name = name or own_name or "a callable"
@@ -110,10 +117,14 @@ class Dependencies:
     def _function(self, place: Place, owner: Place | None, tables: Collection[str]) -> None:
         function = place[1]
         self.note_code(place)
+        names = names_in(function.__code__)
+        if names.imports and IMPORT not in tables:
+            raise Refusal(f"it imports {names.imports[0]}")
         if function in self._active:
             return
-        names = names_in(function.__code__)
-        if stateful := min(filter(_STATEFUL.fullmatch, names.mentioned), default=None):
+        queries = {name for name, *_ in names.outer if _flag_behind(function.__globals__.get(name))}
+        queries -= {*names.attributes, *(name for chain in names.outer for name in chain[1:])}
+        if stateful := min(filter(_STATEFUL.fullmatch, names.mentioned - queries), default=None):
             raise Refusal(f"it uses {stateful}, which may differ from call to call")
         special = [*filter(_SPECIAL.fullmatch, (*names.attributes, *names.strings))]
         if special or (names.of_class and owner is None):
@@ -191,6 +202,12 @@ class Dependencies:
                 is_own = getattr(each[1], name, MISSING) is not getattr(nn.Module, name, MISSING)
                 if is_own or name in names.strings:
                     self.require_pure(self.step(each, ("member", name)), owner, name)
+
+
+def _flag_behind(value: Any) -> str | None:
+    """The global that a function such as `is_torch_npu_available` returns, which each call can look at."""
+    name = returned_global(value)
+    return name if name and isinstance(value.__globals__.get(name), bool) else None
 
 
 def _is_harmless(value: Any) -> bool:

@@ -81,6 +81,18 @@ class Recognizer:
 
         return self._once((Activation, function, *options.items()), match)
 
+    def norm(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Norm | Unrecognized:
+        """The RMS norm with no weight that `function(x, **options)` computes."""
+
+        def match() -> Norm:
+            facts = _function_facts(function)
+            probe = Probe(nn.Module(), lambda _, x: function(x, **options), width=None)
+            if (norm := match_norm(probe, probe.trace())) is None or norm.kind != "rms_norm":
+                raise Refusal("it is no RMS norm")
+            return replace(norm, **facts)
+
+        return self._once((Norm, function, *options.items()), match)
+
     def rope(
         self,
         function: Callable[..., Any],

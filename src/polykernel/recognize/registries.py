@@ -1,5 +1,6 @@
-"""Global tables of functions, such as activations by name."""
+"""What a forward looks up as it runs: tables of functions, such as activations by name, and imports."""
 
+import builtins
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType
@@ -8,8 +9,9 @@ from typing import Any, NoReturn
 from torch import nn
 
 from .attributes import Reader, Reads
+from .bytecode import names_in
 from .formulas import Refusal
-from .purity import Dependencies, Place
+from .purity import IMPORT, Dependencies, Place
 
 
 def checked_forward(cls: Place, code: Dependencies) -> Any:
@@ -19,13 +21,23 @@ def checked_forward(cls: Place, code: Dependencies) -> Any:
         raise Refusal("its forward is not a plain method")
     scope = function.__globals__
     names = [name for name in function.__code__.co_names if isinstance(scope.get(name), Mapping)]
-    code.require_pure(place, cls, tables=names)
-    if not names:
+    imports = names_in(function.__code__).imports
+    code.require_pure(place, cls, tables=[*names, IMPORT] if imports else names)
+    if not (names or imports):
         return function
     scope = scope | {name: _Registry(name, code.step(place, ("global", name)), code) for name in names}
+    if imports:  # One is harmless in a branch that is not taken.
+        scope["__builtins__"] = vars(builtins) | {IMPORT: partial(_import_unless, imports)}
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def _import_unless(refused: tuple[str, ...], name: str, *args: Any) -> Any:
+    """Torch's C++ imports through its caller's builtins too."""
+    if name in refused:
+        raise Refusal(f"it imports {name}")
+    return __import__(name, *args)
 
 
 class _Registry:

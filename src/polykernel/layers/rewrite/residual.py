@@ -21,22 +21,24 @@ from ...ops._context import runs_directly
 from ...ops.norm.residual import rms_norm_and_input
 from ...ops.projection import has_kernel
 from ...runtime import KERNEL_DTYPES
-from ..built_in import SMALL_INPUT, fusable_formula, is_row_major, norm_arguments
-from ..calls import count_call, is_dense, replayed
+from ..built_in import SETTINGS_CHANGED, SMALL_INPUT, fusable_formula, is_row_major, is_still, norm_arguments
+from ..calls import count_call, count_fallback, is_dense, replayed
 from .effects import between, has_hooks_inside, overwrites, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
+from .norm_call import NormCall
 from .operations import ARITHMETIC, METADATA
 from .patch import Patch, take
 
 _NOTE = "fused with the residual add before it"
+_UNFIT = "the add before its norm function could not be fused"
 
 
 @dataclass(frozen=True)
 class ResidualAdd(Fusion):
     ops = ("call",)
 
-    norm: str
+    norm: str | NormCall  # A submodule's name, or the call of a function.
     crossed: tuple[str, ...]
     overwritten: tuple[str, ...]
 
@@ -44,11 +46,15 @@ class ResidualAdd(Fusion):
     def match(cls, node: Node, scope: Scope) -> Finding | None:
         layer, path = scope.resolve(node.callee), scope.path(node.callee) or ()
         formula = scope.formulas.get(layer) if path and isinstance(layer, torch.nn.Module) else None
-        if formula is None or formula.kind != "rms_norm" or not node.is_unary_call or node.keywords:
+        if not node.is_unary_call or node.keywords:
             return None
         if (add := node.args[0]).op != "add" or any(each.op == "constant" for each in add.args):
             return None
-        if not (norm := scope.child_of_kind(node, "rms_norm")):
+        norm: Any = scope.child_of_kind(node, "rms_norm")
+        if formula is None or formula.kind != "rms_norm":
+            if not (norm := getattr(NormCall.match(node, scope), "fusion", None)):
+                return None
+        elif not norm:
             return Finding(None, reason="it is not a direct submodule", child=".".join(path), note=_NOTE)
         crossing, overwritten = between(scope, add.index + 1, node), overwrites(scope, add)
         # Fused, the norm's gradient joins the sum's inside one kernel. Code that holds the sum could tell.
@@ -61,8 +67,9 @@ class ResidualAdd(Fusion):
         elif overwritten is None:
             reason = f"{add} overwrites a tensor that other code may hold"
         elif not (reason := crossing.reason):
-            return Finding(None, cls(node, norm, crossing.layers, overwritten), child=norm, note=_NOTE)
-        return Finding(None, reason=reason, child=norm, note=_NOTE)
+            fusion = cls(node, norm, crossing.layers, overwritten)
+            return Finding(None, fusion, child=norm, note=_NOTE) if formula else Finding("rms_norm", fusion)
+        return Finding(None, reason=reason, child=norm, note=_NOTE) if formula else None
 
     @classmethod
     def suspect(cls, scope: Scope, reason: str) -> Iterator[Finding]:
@@ -81,11 +88,15 @@ class ResidualAdd(Fusion):
 
     def _add_and_norm(self) -> Callable[..., Any]:
         name, crossed, overwritten = self.norm, self.crossed, self.overwritten
+        function, formula = (None, None) if isinstance(name, str) else (name.function, name.norm)
         is_torchs, in_place = self.node.args[0].value.guard(), self.node.args[0].in_place
 
         def add_and_norm(module: Any, add: Any, left: Any, right: Any) -> tuple[Any, Any, Any]:
             """The norm and its result, or None for both if it has to be called; and the sum."""
-            norm = fusable_formula(layer := children(module).get(name), "rms_norm")
+            layer: Any = function or children(module).get(name)  # type: ignore[arg-type]
+            norm = formula or fusable_formula(layer, "rms_norm")
+            if formula and not is_still(layer, function, formula):
+                norm = SETTINGS_CHANGED
             fits = type(norm) is not str and is_dense(left) and is_dense(right) and left.shape == right.shape
             if crossed or overwritten:
                 is_safe = write_nothing(module, crossed) and write_nothing(module, overwritten, True)
@@ -95,9 +106,11 @@ class ResidualAdd(Fusion):
                 if other != dtype and dtype in KERNEL_DTYPES and other in KERNEL_DTYPES and not in_place:
                     dtype = other = torch.float32  # What any two of them promote to.
                 if other == dtype and not isinstance(found := norm_arguments(layer, norm, left, dtype), str):
-                    count_call(layer, "rms_norm", left)
+                    count_call(module if formula else layer, "rms_norm", left)
                     both = ops.add_rms_norm(right, left, *found[:2], offset=norm.offset, casting=found[2])
                     return layer, *both
+            if formula:
+                count_fallback(module, "rms_norm", norm if type(norm) is str else _UNFIT)
             return None, None, add(left, right)
 
         return add_and_norm

@@ -6,6 +6,7 @@ from ..recurrent import CONV, LINEAR_ATTENTION
 from .attention import AttentionCall, MaskFunction
 from .gated import GatedMul
 from .head import Head, LossFunction
+from .norm_call import NormCall
 from .normed_rope import NormedRope
 from .qkv import Qkv
 from .recurrence import RecurrenceCall
@@ -15,7 +16,7 @@ from .shared import SharedInput
 
 # An earlier rule has the first claim to a node.
 RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
-RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall
+RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall, NormCall
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
 MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
 MAPPED_RULES |= dict.fromkeys((CONV, LINEAR_ATTENTION), RecurrenceCall)
