@@ -11,6 +11,7 @@ from .binding import free_slot, why_no_slot
 from .experts import obstacle
 from .forwards import forward_function
 from .functions import FunctionKernels
+from .hybrids import plan_hybrids
 from .linear.planning import plan_adoption, plan_linears
 from .mapping import Request, is_mapped
 from .marks import Mark, foreign_functions_of, functions_called_by, mark_of
@@ -45,6 +46,7 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> dict[nn.Module, Record]
     plan_linears(plans, requests)
     plan_padding(plans, requests)
     plan_stacks(plans)
+    plan_hybrids(plans)
     plan_adoption(plans, requests)
     for module, plan in plans.items():
         if plan.recipe is not None:

@@ -124,8 +124,11 @@ class Rope(_Conditional):
     # Whether it accepts tables narrower than the heads, and whether it then turns their last elements.
     partial: bool = False
     trailing: bool = False
-    # What the tables have an entry for: "elements", "pairs", or pairs in their "first half".
+    # What the tables have an entry for: "elements", "pairs", pairs in their "first half", or pairs at
+    # "alternating" places: even ones in cos and odd ones in sin.
     tables: str = "elements"
+    # How the two tables arrive: "apart", as one "pair", or as the parts of one "complex" tensor.
+    packing: str = "apart"
     sin_first: bool = False
     backwards: bool = False
     # Whether it takes neighbours as pairs, and returns them as halves.
@@ -144,5 +147,6 @@ class Rope(_Conditional):
         return (
             self.rotated == 2
             and self.tables == "elements"
+            and self.packing == "apart"
             and not (self.sin_first or self.backwards or self.separates or self.trailing or self.table_forms)
         )

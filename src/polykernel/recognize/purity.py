@@ -17,6 +17,7 @@ from .routes import BINDINGS, MISSING, TENSOR, Route, Step, describe, follow, is
 _PURE_PACKAGES = {"torch", "math", "numpy", "operator", "_operator", "functools", "_functools", "typing"}
 # Not `len` or `range`: they would carry a size past the tracer, which must see every branch on one.
 _PURE_BUILTINS = {"super", "isinstance", "getattr", "hasattr", "float", "int", "tuple", "min", "max", "pow"}
+_PURE_BUILTINS |= {"enumerate"}
 # The parts of those packages that read or change process-wide state, which the tracer does not see.
 _STATEFUL = re.compile(
     r"(is|are|get|set)_(?!floating_point).*|.*(autocast|random|seed).*|distributed|cuda|backends"

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._compat.modules import ACCELERATE_FORWARD, ACCELERATE_HOOK, REPLICATE, own_parameters
-from .activations import match_activation
+from .activations import match_activation, match_method
 from .attributes import Reads, summarize
 from .composed_norms import match_composed_norm
 from .conditions import attempt
 from .experts import holds_experts, match_experts
+from .facts import facts_hold
 from .formulas import Activation, Experts, Formula, Norm, Refusal, Rope, Unrecognized
 from .meanings import ROW_OPERATIONS
 from .norms import match_norm
@@ -81,6 +82,12 @@ class Recognizer:
 
         return self._once((Activation, function, *options.items()), match)
 
+    def activation_method(self, module: nn.Module, name: str) -> Activation | Unrecognized:
+        """What `module.<name>(x)` computes."""
+        match = partial(match_method, module, name)
+        found = self._once((Activation, type(module), name), match)
+        return found if isinstance(found, Unrecognized) or facts_hold(module, found) else attempt(match)
+
     def norm(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Norm | Unrecognized:
         """The RMS norm with no weight that `function(x, **options)` computes."""
 
@@ -109,7 +116,7 @@ class Recognizer:
 
         def match() -> Rope:
             facts = _function_facts(function)
-            return replace(match_rope(call, rotated=len(names) - 2), **facts)
+            return replace(match_rope(call, len(names) - 2), **facts)
 
         return self._once((Rope, function, names, extra, *options.items()), match)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..recurrent import CONV, LINEAR_ATTENTION
+from .activation import ACTIVATION_RULES
 from .attention import AttentionCall, MaskFunction
 from .gated import GatedMul
 from .head import Head, LossFunction
@@ -17,6 +18,7 @@ from .shared import SharedInput
 # An earlier rule has the first claim to a node.
 RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
 RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall, NormCall
+RULES += ACTIVATION_RULES
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
 MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
 MAPPED_RULES |= dict.fromkeys((CONV, LINEAR_ATTENTION), RecurrenceCall)
