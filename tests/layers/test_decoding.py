@@ -384,8 +384,8 @@ def test_what_a_compiled_step_sets_reaches_the_model(place):
     assert [int(each.model.rotary_emb.max_seq_len_cached) for each in models] == [24, 24]
 
 
-def test_a_cache_of_states_runs_as_ever(place):
-    model, eager = twins(place, "mamba", state_size=4)
+def test_a_cache_of_another_kind_runs_as_ever(place):
+    model, eager = twins(place, "minimax")
     assert generated(model, rows=1).sequences.equal(generated(eager, rows=1).sequences)
     assert counts(model, "decoding") == (0, 1) and "its cache" in reasons(model, "decoding")
 

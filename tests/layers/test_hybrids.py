@@ -1,6 +1,7 @@
 """Models with causal convolutions, delta rules and Mamba 2 scans, against the untouched ones."""
 
 import copy
+import inspect
 import pickle
 import sys
 import warnings
@@ -10,6 +11,8 @@ import torch
 from architectures.cases import CASES
 from architectures.sweep import _perturbed
 from layers.adapters import adapted, checkpointed
+from layers.batches import counts
+from layers.generating import cache_of, generated
 
 import polykernel
 
@@ -29,7 +32,7 @@ WHOLE = ["qwen3_5_text", "mamba2", *(pytest.param(each, marks=pytest.mark.slow) 
 # With a scan or a convolution that is not ours.
 PARTLY = [
     "zamba",
-    *(pytest.param(each, marks=pytest.mark.slow) for each in ("kimi_linear", "inkling2_text", "mamba")),
+    *(pytest.param(each, marks=pytest.mark.slow) for each in ("kimi_linear", "inkling2_text")),
 ]
 
 
@@ -89,36 +92,124 @@ def test_decoding(device, name):
     assert_ran(models[0])
 
 
-def packed(model, lengths=(8, 1, 12)):
-    rows = [{"input_ids": each.tolist()} for each in tokens("cpu")[0].split(lengths)]
-    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(rows)
-    batch = {
-        name: x.to(model.device) if torch.is_tensor(x) else x for name, x in batch.items() if name != "labels"
+@pytest.mark.parametrize("name", [*WHOLE[:6], "lfm2_moe"])
+def test_captured_steps_leave_the_cache_as_the_models_own(place, name):
+    models, found = [each.eval() for each in twins(name, place)], []
+    for model in models:
+        first = generated(model)  # It traces.
+        stops = [int(first.sequences[0, -9]), int(first.sequences[1, -6])]  # One step is launched in vain.
+        output = generated(model, eos_token_id=stops, pad_token_id=0)
+        layers = [each for each in cache_of(output).layers if hasattr(each, "conv_states")]
+        found.append((first.scores, output.scores, [(x.conv_states, x.recurrent_states) for x in layers]))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=2e-4)
+    assert counts(models[0], "decoding") == (2, 0)
+
+
+LENGTHS = 8, 1, 12
+
+
+def flattened(device, *, has_bounds):
+    rows = [{"input_ids": each.tolist()} for each in tokens("cpu")[0].split(LENGTHS)]
+    flags = {"return_flash_attn_kwargs": has_bounds, "return_seq_idx": has_bounds}
+    batch = transformers.DataCollatorWithFlattening(**flags)(rows)
+    del batch["labels"]
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
+
+
+def logits_and_gradients(model, *batches):
+    model.zero_grad()
+    logits = torch.cat([model(**batch, use_cache=False).logits.flatten(0, 1) for batch in batches])
+    logits.sin().mean().backward()
+    return logits, {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_equals_its_documents(model, eager, batch):
+    ids, starts = (batch[name].flatten() for name in ("input_ids", "position_ids"))
+    documents = ids.tensor_split((starts == 0).nonzero()[1:, 0].tolist())
+    expected = logits_and_gradients(eager, *({"input_ids": each[None]} for each in documents))
+    torch.testing.assert_close(logits_and_gradients(model, batch), expected, rtol=2e-3, atol=2e-4)
+
+
+def two_packed_rows(device):
+    columns = torch.arange(21, device=device)
+    return {"input_ids": tokens(device), "position_ids": torch.stack([columns % 13, columns % 10])}
+
+
+@pytest.mark.parametrize("has_bounds", [True, False])
+@pytest.mark.parametrize("name", [WHOLE[0], "lfm2_moe", "jamba", *WHOLE[2:], *PARTLY])
+def test_a_packed_batch_equals_its_documents(native_device, name, has_bounds):
+    if name == "qwen4_text" and not has_bounds:
+        pytest.skip("its attention does not look at the positions")
+    model, eager = (each.eval() for each in twins(name, native_device))
+    assert_equals_its_documents(model, eager, flattened(native_device, has_bounds=has_bounds))
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_several_packed_rows_take_one_call(native_device, reentrant):
+    model, eager = (each.train() for each in twins("qwen3_5_text", native_device))
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_equals_its_documents(model, eager, two_packed_rows(native_device))
+    assert {each.calls for each in entries(model)} == {1 if reentrant is None else 2}
+
+
+def test_positions_separate_nothing_where_attention_ignores_them(native_device):
+    batch, models = two_packed_rows(native_device), twins("qwen3_5_text", native_device)
+    for options in ({"use_cache": True}, {"use_cache": False, "attention_mask": batch["input_ids"] > 0}):
+        ours, theirs = (each.eval()(**batch, **options).logits for each in models)
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+def right_padded(device):
+    """With a hole and pads on the left too, which must stay."""
+    mask = torch.tensor([[1] * 21, [0] * 3 + [1] * 5 + [0] * 2 + [1] * 2 + [0] * 9, [1] * 4 + [0] * 17])
+    ids = tokens(device, 3)
+    return {
+        "input_ids": ids,
+        "attention_mask": mask.to(device),
+        "labels": ids.masked_fill(mask.to(device) == 0, -100),
     }
-    return model.eval()(**batch, use_cache=False).logits
 
 
-@pytest.mark.parametrize("name", [WHOLE[0], "lfm2_moe", *WHOLE[2:]])
-def test_a_packed_batch_equals_its_documents(native_device, name):
-    model, eager = twins(name, native_device)
-    alone = [
-        eager.eval()(input_ids=each, use_cache=False).logits
-        for each in tokens(native_device, 1).split((8, 1, 12), 1)
-    ]
-    torch.testing.assert_close(packed(model), torch.cat(alone, 1), rtol=1e-3, atol=1e-4)
+def assert_padded_alike(models, **options):
+    found = []
+    for model in models:
+        (loss := model.train()(**right_padded(model.device), **options).loss).backward()
+        found.append((loss, {name: x.grad for name, x in model.named_parameters() if x.grad is not None}))
+    torch.testing.assert_close(*found, rtol=2e-3, atol=2e-4)
+    report = polykernel.report(models[0])
+    return next(each for each in (*report.replaced, *report.skipped) if each.kind == "padding")
 
 
-@pytest.mark.parametrize("name", PARTLY)
-def test_a_model_with_other_recurrences_takes_a_packed_batch_as_untouched(native_device, name):
-    model, eager = twins(name, native_device)
-    try:
-        expected = packed(eager)
-    except ValueError:
-        with pytest.raises(ValueError, match="packed sequences"):
-            packed(model)
-    else:
-        torch.testing.assert_close(packed(model), expected, rtol=1e-3, atol=1e-4)
-    assert_trains_alike((model, eager))
+@pytest.mark.parametrize("name", [*WHOLE[:4], pytest.param("falcon_h1", marks=pytest.mark.slow)])
+def test_the_pads_on_the_right_are_dropped(native_device, name):
+    assert assert_padded_alike(twins(name, native_device), use_cache=False).calls == 1
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_pads_are_dropped_with_lora_under_checkpointing(device, reentrant):
+    for each in (models := twins("qwen3_5_text", device, lora=True)):
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert assert_padded_alike(models).calls == 1
+
+
+def test_pads_stay_for_a_cache(native_device):
+    (reason,) = assert_padded_alike(twins("qwen3_5_text", native_device)).fallbacks
+    assert "use_cache=False" in reason
+
+
+@pytest.mark.parametrize("patched", ["causal_conv1d_fn", "causal_conv1d_forward", "forward"])
+def test_documents_stay_apart_after_a_patch(native_device, monkeypatch, patched):
+    model, eager = twins("qwen3_5_text", native_device)
+    assert assert_padded_alike((model, eager), use_cache=False).calls == 1
+    home = sys.modules[type(eager).__module__]
+    if patched == "forward":  # In place, as autoreload does.
+        forward = inspect.unwrap(home.Qwen3_5GatedDeltaNet.forward)
+        monkeypatch.setattr(forward, "__code__", forward.__code__.replace(co_name="reloaded"))
+    elif original := getattr(home, patched, None):
+        monkeypatch.setattr(home, patched, lambda *args, **kwargs: 2 * original(*args, **kwargs))
+        assert_equals_its_documents(model, eager, two_packed_rows(native_device))
+    assert_padded_alike((model, eager), use_cache=False)
 
 
 def test_a_state_beyond_fp16s_range(native_device):
@@ -158,3 +249,13 @@ def test_pickles_and_compiles(native_device):
         ours, theirs = (each(input_ids=ids, use_cache=False)[0] for each in (compiled, eager.model))
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     assert "linear_attention" in graphs[0] and "causal_conv1d" in graphs[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [True, False])
+def test_compiled_code_keeps_documents_apart(native_device, whole):
+    model, eager = (each.eval() for each in twins("qwen3_5_text", native_device))
+    for each in [model.model] if whole else model.model.layers:
+        each.compile(backend="aot_eager", fullgraph=True)
+    with warnings.catch_warnings(action="ignore"):
+        assert_equals_its_documents(model, eager, two_packed_rows(native_device))

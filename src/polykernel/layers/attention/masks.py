@@ -146,7 +146,7 @@ def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: 
     if own:
         return own(function, kwargs, given)
     embeds, mask = given["embeds"], given.get("attention_mask")
-    batch = replayed(module, "batch", _batch_of(mask))
+    batch = replayed(module, "batch", batch_of(mask))
     drops = batch is not None and batch.packing is not None
     implementation = attention_implementation(given.get("config")) or ""
     is_served = (
@@ -159,7 +159,7 @@ def _create(module: nn.Module, function: Any, copies: dict[int, Any], /, *args: 
     is_rounded = batch is not None and batch.packing is not None and batch.packing.is_rounded
     sees = rule.sees if is_rounded else rule.sees.within(embeds.shape[1])
     positions = given.get("position_ids") if rule.separates else None
-    real, starts = _on_host(embeds.shape[:2], mask, positions, batch, copies)
+    real, starts = on_host(embeds.shape[:2], mask, positions, batch, copies)
     is_half = (autocast_dtype(embeds) or embeds.dtype).itemsize == 2
     suits_flash = CURRENT.is_prompt and embeds.is_cuda and is_half and embeds.shape[1] < _LONG_PROMPT
     if sees.window is None and starts is None and not (drops or suits_flash) and real.all():
@@ -187,7 +187,7 @@ def _replaced(value: Any, stand_in: Callable[[Any], Any]) -> Any:
     return stand_in(value) if is_mask_function(value) else value
 
 
-def _batch_of(mask: Tensor | None) -> Batch | None:
+def batch_of(mask: Tensor | None) -> Batch | None:
     """The current one, if this is its mask or a view that is just like it."""
     if (batch := CURRENT.batch) is None or mask is None:
         return None
@@ -216,7 +216,7 @@ def _counts_from_zero(positions: Tensor) -> bool:
     return positions.tolist() == [*range(len(positions))]
 
 
-def _on_host(
+def on_host(
     shape: Sequence[int],
     mask: Tensor | None,
     positions: Tensor | None,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._compat import generation
 from ...recognize.formulas import Refusal
-from .cache import States, sliding_states
+from .cache import Earlier, length_of
 from .forms import POSITIONS, Form, form_of
 from .kept import Kept, Known, reason_of
 from .runner import Runner, Step
@@ -65,7 +65,7 @@ class Decoder:
         # The first step has compiled the kernels, which runs foreign code.
         if not (self._learns and self._taken == 2 and (found := self._attempt(form_of, inputs))):
             return self._model(**inputs)
-        trace = partial(self._trace, found[0], inputs, sliding_states(found[1]))
+        trace = partial(self._trace, found[0], inputs, Earlier.of(found[1], found[0].recurrences.states))
         outputs = self._kept.learn(self._model, found[0], self._known, inputs, trace)
         self.refusal = self._known.refusal
         return outputs
@@ -96,7 +96,7 @@ class Decoder:
         if self._has_callbacks and generation.was_passed_in(cache):
             raise Refusal("a callback of your own could read the cache that you passed in")
         if isinstance(positions := inputs.get(POSITIONS), Tensor):
-            self._lead = max(int(positions.max()) - cache.get_seq_length(), 0)
+            self._lead = max(int(positions.max()) - length_of(cache), 0)
         self._known = known = self._kept.look_up(self._model, form)
         if known.traced is None:
             known.wanted += self._steps + 1
@@ -106,7 +106,7 @@ class Decoder:
             self._runner = runner = self._kept.take(known) or Runner(known.traced)
             runner.open(cache, self._steps + 1)
 
-    def _trace(self, form: Form, inputs: Mapping[str, Any], earlier: States, outputs: Any) -> Step:
+    def _trace(self, form: Form, inputs: Mapping[str, Any], earlier: Earlier, outputs: Any) -> Step:
         runner = Runner(step := Step(form, outputs))
         runner.confirm(self._model, inputs, outputs, earlier, self._steps)
         self._runner, self._storages = runner, step.storages()

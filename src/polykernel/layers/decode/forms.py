@@ -10,7 +10,8 @@ from ...ops._context import autocast_dtype
 from ...recognize.formulas import Refusal
 from ..attention.recognition import is_dynamic_cache
 from ..stack.calls import CONSTANTS
-from .cache import Layer, layers_of
+from .cache import Layer, layers_of, length_of
+from .recurrences import Recurrences, recurrences_of
 
 TOKENS, POSITIONS, MASK = "input_ids", "position_ids", "attention_mask"
 NOT_DYNAMIC = "its cache was not a DynamicCache"
@@ -22,6 +23,7 @@ class Form(NamedTuple):
     layers: tuple[Layer | None, ...]
     device: torch.device
     autocast: torch.dtype | None
+    recurrences: Recurrences = Recurrences()
 
 
 def form_of(inputs: Mapping[str, Any]) -> tuple[Form, Any]:
@@ -33,10 +35,11 @@ def form_of(inputs: Mapping[str, Any]) -> tuple[Form, Any]:
         raise Refusal("its step had more than one token in each row")
     if any(value for name, value in inputs.items() if name.startswith("output_")):
         raise Refusal("the call asked for attentions or hidden states")
-    if not any(layers := layers_of(cache := caches[0], tokens.device)):
+    layers, recurrences = layers_of(cache := caches[0], tokens.device), recurrences_of(cache, tokens.device)
+    if not (any(layers) or any(each.shape for each in recurrences.states)):
         raise Refusal("its cache was empty")
-    arguments = arguments_of(inputs, cache, tokens.device, cache.get_seq_length())
-    return Form(arguments, layers, tokens.device, autocast_dtype(tokens)), cache
+    arguments = arguments_of(inputs, cache, tokens.device, length_of(cache))
+    return Form(arguments, layers, tokens.device, autocast_dtype(tokens), recurrences), cache
 
 
 def arguments_of(

@@ -17,6 +17,7 @@ from .confirming import require_close
 from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of, name_of_cache, position_limit
 from .kept import Kept
 from .program import Program, plainly
+from .recurrences import is_recurrent
 from .tracing import trace
 
 _LAST = "logits_to_keep"
@@ -69,6 +70,7 @@ def _form_of(inputs: Mapping[str, Any], limit: float) -> tuple[Form, dict[str, A
         size > limit
         or rows * size > MOST_TOKENS
         or min(windows, default=0) <= size
+        or any(map(is_recurrent, cache.layers))  # Filler would move their states.
         or any(layers_of(cache, tokens.device))
     ):
         raise Refusal("it is long, or follows other tokens")

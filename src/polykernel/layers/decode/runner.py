@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...recognize.formulas import Refusal
-from . import cuda
-from .cache import LEAST_ROOM, States, StaticCache, capacity_for
+from . import cuda, recurrences
+from .cache import LEAST_ROOM, Earlier, StaticCache, capacity_for, length_of
 from .confirming import require_close
 from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of, name_of_cache
 from .fusion import fused
@@ -36,7 +36,7 @@ class Step:
 
 class Runner:
     def __init__(self, step: Step) -> None:
-        self._step, self.cache = step, StaticCache(step.form.layers, step.form.device)
+        self._step, self.cache = step, _cache_for(step.form)
         self._buffers: dict[str, Tensor] = {}
         self._graph, self._captured = cuda.Graph(step.form.device), object()
         self._is_bound, self._end = False, 0
@@ -50,11 +50,11 @@ class Runner:
 
     def open(self, source: Any, steps: int) -> None:
         with plainly():
-            self._end, self._is_bound = (length := source.get_seq_length()) + steps, False
+            self._end, self._is_bound = (length := length_of(source)) + steps, False
             self.cache.load(source, length, capacity_for(length, steps), self._fill)
 
     def confirm(
-        self, model: Any, inputs: Mapping[str, Any], outputs: Any, earlier: States, steps: int
+        self, model: Any, inputs: Mapping[str, Any], outputs: Any, earlier: Earlier, steps: int
     ) -> None:
         """It repeats the step that gave `outputs`, and then takes the cache over. Raises Refusal."""
         step, expected = self._step, outputs.get("logits")
@@ -62,7 +62,7 @@ class Runner:
             each is outputs[step.cache_key] for each in inputs.values()
         ):
             raise Refusal("its step gives more than logits and its cache")
-        source, length = outputs[step.cache_key], outputs[step.cache_key].get_seq_length() - 1
+        source, length = outputs[step.cache_key], length_of(outputs[step.cache_key]) - 1
         self._end = length + 1 + steps
         with plainly():
             self.cache.load(
@@ -71,10 +71,13 @@ class Runner:
             step.outline = self._trial(model, inputs).outline()
             program = self._bind(model, inputs)
             self._feed(inputs)
-            is_half = step.form.autocast or any(
-                x.element_size() < 4 for x in self.cache.tensors[min(self.cache.tensors)]
+            is_half = step.form.autocast is not None or any(
+                x.is_floating_point() and x.element_size() < 4 for x in _named({}, self.cache).values()
             )
-            require_close(program.run(self._inputs)[0], expected, is_half=bool(is_half))
+            require_close(program.run(self._inputs)[0], expected, is_half=is_half)
+            written = recurrences.at(self.cache.states, self.cache.rings, length + 1)
+            for ours, theirs in zip(written, self.cache.states_of_source, strict=True):
+                require_close(ours, theirs, is_half=is_half)
         self.cache.take_over()
 
     def launch(self, model: Any, inputs: Mapping[str, Any]) -> Any:
@@ -121,6 +124,7 @@ class Runner:
             self._outputs = None
             if self.cache.nbytes > _KEPT_BYTES:
                 self.cache.tensors.clear()
+                self.cache.rings = {}
 
     @property
     def _inputs(self) -> dict[object, Tensor]:
@@ -145,10 +149,8 @@ class Runner:
     def _trial(self, model: Any, inputs: Mapping[str, Any]) -> Program:
         """On a tiny cache, to show what in a program follows from the capacity."""
         form = self._step.form
-        cache, buffers = (
-            StaticCache(form.layers, form.device),
-            _buffers_for(inputs, form.device, _TRIAL_SLOTS),
-        )
+        cache, buffers = _cache_for(form), _buffers_for(inputs, form.device, _TRIAL_SLOTS)
+        cache.rings = recurrences.allocate(cache.states, form.device)
         cache.source, cache.capacity = self.cache.source, _TRIAL_SLOTS
         cache.tensors = {index: cache.allocate(index, _TRIAL_SLOTS, 0.0) for index in self.cache.tensors}
         return _traced(model, inputs, buffers, cache)
@@ -169,6 +171,10 @@ class Runner:
         self._buffers[POSITION].fill_(length)
 
 
+def _cache_for(form: Form) -> StaticCache:
+    return StaticCache(form.layers, form.recurrences.states, form.device)
+
+
 def _buffers_for(inputs: Mapping[str, Any], device: torch.device, capacity: int) -> dict[str, Tensor]:
     buffers = {
         name: x.new_zeros(len(x), capacity)
@@ -183,7 +189,7 @@ def _buffers_for(inputs: Mapping[str, Any], device: torch.device, capacity: int)
 
 def _named(buffers: Mapping[str, Tensor], cache: StaticCache) -> dict[object, Tensor]:
     states = {(index, i): x for index, pair in cache.tensors.items() for i, x in enumerate(pair)}
-    return {**buffers, **states}  # type: ignore[dict-item]
+    return {**buffers, **states, **cache.rings}  # type: ignore[dict-item]
 
 
 def _traced(
@@ -193,6 +199,6 @@ def _traced(
     return trace(
         lambda: [call_on(model, inputs, buffers, cache)],
         named,
-        resizable={MASK, SLOTS, *(named.keys() - buffers.keys())},
+        resizable={MASK, SLOTS, *(named.keys() - buffers.keys() - cache.rings.keys())},
         writable=named.keys() - buffers.keys(),
     )

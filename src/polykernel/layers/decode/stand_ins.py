@@ -19,6 +19,7 @@ from ..attention.recognition import rule_of
 from ..lazy import Lazy
 from .cache import StaticCache
 from .forms import MASK
+from .recurrences import InStep
 from .sinks import sinks_of
 
 POSITION, SLOTS = "(position)", "(slots)"
@@ -31,6 +32,7 @@ def call_on(
     """The logits."""
     stand_in, layers = copy.copy(cache.source), [_Layer(cache, i, buffers) for i in range(len(cache.layers))]
     stand_in.layers = [each.in_place_of(own) for each, own in zip(layers, cache.source.layers, strict=True)]
+    recurrent = InStep(cache.states, cache.rings, buffers[POSITION], cache.source.layers, stand_in.layers)
     vars(stand_in).pop("get_seq_length", None)
     setattr(stand_in, MAKES_MASKS, partial(_mask, layers, buffers))
     names = {*vars(stand_in)}
@@ -40,6 +42,7 @@ def call_on(
         raise Refusal("its step keeps more in its cache than one token's keys and values")
     for each in layers:
         each.write()
+    recurrent.write()
     return logits
 
 
@@ -196,7 +199,7 @@ def _mask(
         return _Unknown.empty((len(given["embeds"]), 1, 1, 1), torch.bool, given["embeds"].device)
     window, embeds = rule.sees.window or 0, given["embeds"]
     # transformers sizes a mask by the first layer of its kind.
-    first = next((i for i, each in enumerate(layers) if bool(each.window) == bool(window)), 0)
+    first = next((i for i, each in enumerate(layers) if each.pair and bool(each.window) == bool(window)), 0)
     if (layer := layers[given.get("layer_idx", first)]).pair is None:
         raise Refusal(_OWN_MASK)
     dtype = torch.bool if implementation == "sdpa" else embeds.dtype

@@ -20,7 +20,7 @@ from ..calls import is_ordinary
 from ..record import Record
 from .arguments import NOT_PER_TOKEN, CallForm, form_of, is_per_token, usual_form
 from .layer import Drop, Layers
-from .positions import kept_positions
+from .positions import kept_positions, with_all_before
 from .proof import Proof, prove
 from .survey import Survey
 from .unread import Unread
@@ -110,11 +110,12 @@ def decide(
     elif proof.pools:
         pooled = poolable & (poolable.cumsum(1) == poolable.sum(1, keepdim=True))
     kept = kept_positions(real, labelled, pooled, whole_rows=False)
+    kept = with_all_before(kept) if proof.is_recurrent else kept
     if not (is_ordinary(weight) and weight.is_floating_point()):  # A quantised layer keeps its input's dtype.
         weight = next(each for each in model.parameters() if is_ordinary(each) and each.is_floating_point())
     dtype = autocast_dtype(weight) or weight.dtype
     if (kept & ~real).any() and not (proof.is_sdpa and blind_queries_give_zeros(device, dtype)):
-        kept = kept_positions(real, labelled, pooled, whole_rows=True)
+        kept = kept_positions(real, labelled, kept, whole_rows=True)
     if not kept.any():  # The layers must still run: other ranks wait for their gradients.
         kept[0, 0] = True
     size = size if _may_round(proof) and kept.equal(real) else None
@@ -132,7 +133,7 @@ def _buckets(model: nn.Module, record: Record) -> Buckets | None:
 
 def _may_round(proof: Proof) -> bool:
     """Filler depends on timing, and must not change what a seed draws."""
-    return proof.is_sdpa and not (proof.has_dropout or proof.adapters_draw)
+    return proof.is_sdpa and not (proof.has_dropout or proof.adapters_draw or proof.is_recurrent)
 
 
 def _poolable(config: Any, given: Mapping[str, Any], zeroes: bool) -> Tensor:

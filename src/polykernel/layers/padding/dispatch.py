@@ -1,6 +1,7 @@
 """Running a twin's operators, and refusing those whose effect a small batch may not show."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..._compat.modes import TorchDispatchMode
 from ...recognize.formulas import Refusal
+from ...runtime import use_backend
 from ..attention.packing import Packing
 from .twin import Twin
 
@@ -34,6 +36,7 @@ class TwinMode(TorchDispatchMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        is_ours = func.namespace == "polykernel"  # A backend that is forced may not run on the CPU.
         if "c10d" in func.namespace:  # The other ranks would not join in.
             raise Refusal("it communicates with other processes")
         in_layer = self._packing is not None and self._packing.in_layer
@@ -45,8 +48,11 @@ class TwinMode(TorchDispatchMode):  # type: ignore[misc]
                 raise Refusal(f"it draws random numbers with {name}")
             func, kwargs = func.overloadpacket, kwargs | {"generator": self._generator}
         if (result := self._twin.gemm(func, args)) is None:
-            result = func(*args, **kwargs)
-        if in_layer and self._packing is not None:
+            with use_backend("reference") if is_ours else nullcontext():
+                result = func(*args, **kwargs)
+        # Qwen3.5 splits off the tokens whose states it must keep, which are none.
+        is_rest = self._twin.is_recurrent and name == "slice" and not result.numel()
+        if in_layer and self._packing is not None and not is_rest:
             _refuse_mixing(name, args, kwargs, result, self._packing.count)
         return result
 

@@ -16,11 +16,14 @@ from torch.overrides import TorchFunctionMode
 
 from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.versions import version_of
-from ..attention.masks import CURRENT, Mask, Meaning, meaning_of
+from ..attention.masks import CURRENT, Batch, Mask, Meaning, meaning_of
 from ..attention.packing import Packing
 from ..attention.recognition import is_dynamic_cache
 from ..calls import replayed
+from ..recurrent import KEYWORD, batch_behind, documents
 from .arguments import PASSED_ON
+
+UNSEEN = "the layers did not get the call's mask, or got other arguments than in the proof"
 
 
 class Form(NamedTuple):
@@ -30,6 +33,7 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
     axis: int | None
     is_mask: bool = False
+    is_for_recurrences: bool = False
 
     def fits(self, name: int | str, tensor: Tensor, packing: Packing) -> bool:
         if name != self.name or self.is_mask != (type(tensor) is Mask):
@@ -55,7 +59,7 @@ class Drop:
     has_dropout: bool
     is_private: bool = False  # Whether nobody could ask for a gradient between two layers.
     has_run: bool = False
-    is_refused: bool = False  # The first layer's arguments were not as in the proof.
+    refusal: str | None = None  # Why no layer drops them after all.
     drew_dropout: bool = False
     # By id, the tensors that every layer gets, such as the rotary tables, and their packed copies.
     packed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -77,41 +81,46 @@ def without_padding(forward: Callable[..., Any]) -> Callable[..., Any]:
     """It goes inside the layer's checkpoint, whose recomputation so takes the same way."""
 
     def unpadded(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and (meaning := replayed(self, "padding", _droppable(self, args, kwargs))):
-            return _run_packed(forward, self, meaning, args, kwargs)
+        if not is_compiling() and (found := replayed(self, "padding", _droppable(self, args, kwargs))):
+            return _run_packed(forward, self, *found, args, kwargs)
         return forward(self, *args, **kwargs)
 
     return unpadded
 
 
-def _droppable(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Meaning | None:
-    values = *args, *kwargs.values()
-    if Mask not in map(type, values):
-        return None
-    meaning = meaning_of(next(value for value in values if type(value) is Mask))
-    if meaning is None or (batch := meaning.batch) is None or batch.packing is None or batch.drop.is_refused:
+def _droppable(
+    layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Batch, Meaning | None] | None:
+    values, meaning = (*args, *kwargs.values()), None
+    if Mask in map(type, values):
+        meaning = meaning_of(next(value for value in values if type(value) is Mask))
+        batch = meaning.batch if meaning else None
+    else:
+        batch = next(filter(None, map(batch_behind, values)), None)
+    if batch is None or batch.packing is None or batch.drop.refusal:
         return None
     forms, tensors = batch.drop.forms.get(layer, ()), [*tensors_in(args, kwargs)]
     if len(forms) == len(tensors) and all(
         form.fits(*each, batch.packing) for form, each in zip(forms, tensors, strict=True)
     ):
-        return meaning
-    batch.drop.is_refused = not batch.drop.has_run
+        return batch, meaning
+    batch.drop.refusal = None if batch.drop.has_run else UNSEEN
     return None
 
 
 def _run_packed(
     forward: Callable[..., Any],
     layer: nn.Module,
-    meaning: Meaning,
+    batch: Batch,
+    meaning: Meaning | None,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    assert meaning.batch is not None and meaning.batch.packing is not None
-    packing, drop = meaning.batch.packing, meaning.batch.drop
+    assert batch.packing is not None
+    packing, drop = batch.packing, batch.drop
     (hidden, *_), forms = drop.forms[layer], iter(drop.forms[layer])
     # A checkpoint's recomputation has only the padded input.
-    chains = drop.is_private and CURRENT.batch is meaning.batch and saved_tensors_hooks(True) is None
+    chains = drop.is_private and CURRENT.batch is batch and saved_tensors_hooks(True) is None
     latest, drop.latest, drop.has_run = drop.latest if chains else None, None, True
 
     def pack(value: Any) -> Any:
@@ -121,7 +130,7 @@ def _run_packed(
         if not isinstance(value, Tensor):
             return _packing_cache(value, packing) if is_dynamic_cache(value) else value
         if (form := next(forms)).is_mask or form.axis is None:
-            return meaning.packed if form.is_mask else value
+            return meaning.packed if form.is_mask and meaning else value
         if form is hidden and latest and value is latest[0] and _state_of(value) == latest[1]:
             return latest[2]
         if form is hidden or value.requires_grad:
@@ -140,10 +149,14 @@ def _run_packed(
             drop.latest = padded, _state_of(padded), value
         return padded
 
-    args = [*map(pack, args)]
-    kwargs = {name: value if name.startswith(PASSED_ON) else pack(value) for name, value in kwargs.items()}
+    values = [*map(pack, args)]
+    named = {name: value if name.startswith(PASSED_ON) else pack(value) for name, value in kwargs.items()}
+    if is_recurrent := any(form.is_for_recurrences for form in drop.forms[layer]):
+        named[KEYWORD], documents.CURRENT.are_unused = packing.cu_seqlens, False
     with packing.running(in_layer=True), _PaddedDropout(packing, drop) if drop.has_dropout else nullcontext():
-        result = forward(layer, *args, **kwargs)
+        result = forward(layer, *values, **named)
+    if is_recurrent and documents.CURRENT.are_unused:
+        return forward(layer, *args, **kwargs)
     return type(result)(map(unpack, result)) if type(result) in (tuple, list) else unpack(result)
 
 

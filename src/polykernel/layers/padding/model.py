@@ -19,12 +19,11 @@ from ..calls import count_call, count_fallback, replayed
 from .arguments import returns_dict
 from .cache import defer_cache
 from .decision import BUCKETS, KIND, Plan, decide, note_read, zeroes
+from .layer import UNSEEN
 from .logits import Dropped, unpadded_logits
 from .rerun import Rerun
 from .unread import promised_for
 from .zeros import zero_masked
-
-_UNSEEN = "the layers did not get the call's mask, or got other arguments than in the proof"
 
 
 class _Deciding(threading.local):
@@ -121,8 +120,9 @@ def _run(forward: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
     if batch is not None and (batch.buckets is not None or (batch.packing and batch.packing.is_rounded)):
         record.resources[BUCKETS] = batch.buckets and ref(batch.buckets)
     if not isinstance(plan, Plan) or not plan.drop.has_run:
-        for each in counted if plan is not None else ():
-            count_fallback(each, KIND, plan if isinstance(plan, str) else _UNSEEN)
+        reason = plan.drop.refusal or UNSEEN if isinstance(plan, Plan) else plan
+        for each in counted if reason else ():
+            count_fallback(each, KIND, str(reason))
         return zero_masked(model.config, output, mask) if zeroes(record) else output
     for each in counted if has_pads else ():
         count_call(each, KIND)

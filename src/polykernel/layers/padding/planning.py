@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +13,7 @@ from ..mapping import Request
 from ..record import Outcome, Record
 from ..rewrite import Wrapper
 from ..rewrite.attention import AttentionCall, MaskFunction
+from ..rewrite.recurrence import RecurrenceCall
 from .decision import KIND
 from .layer import without_padding
 from .model import deciding, deciding_if_unread
@@ -65,14 +67,14 @@ def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
 
 
 def _layers_in(module: nn.Module, plans: Mapping[nn.Module, Record]) -> Iterator[nn.Module]:
-    """The members of the outermost lists that have attention inside."""
+    """The members of the outermost lists that have attention or a recurrence inside."""
     for child in module.children():
         if not isinstance(module, nn.ModuleList) or isinstance(child, nn.ModuleList):
             yield from _layers_in(child, plans)
-        elif _has_fusion(child, plans, AttentionCall):
+        elif _has_fusion(child, plans, AttentionCall | RecurrenceCall):
             yield child
 
 
-def _has_fusion(module: nn.Module, plans: Mapping[nn.Module, Record], rule: type) -> bool:
+def _has_fusion(module: nn.Module, plans: Mapping[nn.Module, Record], rule: Any) -> bool:
     recipes = (plans[each].recipe for each in module.modules())
     return any(isinstance(each, rule) for recipe in recipes if isinstance(recipe, tuple) for each in recipe)

@@ -15,3 +15,8 @@ def kept_positions(real: Tensor, labelled: Sequence[Tensor], pooled: Tensor, *, 
         kept |= each
         kept[:, :-1] |= each[:, 1:]
     return kept | (kept & ~real).any(1, keepdim=True) if whole_rows else kept
+
+
+def with_all_before(kept: Tensor) -> Tensor:
+    """In a recurrence, even a pad moves the state for the tokens after it."""
+    return kept.flip(1).cumsum(1).flip(1) > 0

@@ -1,4 +1,4 @@
-"""Proving by numbers that a model's tokens meet only in attention.
+"""Proving by numbers that a model's tokens meet only in attention and in recurrences of ours.
 
 Its twin takes a small batch twice, with and without the pads. Each layer gets fresh random input, so that a
 difference neither fades nor grows, and can be laid to one layer.
@@ -20,12 +20,13 @@ from ..attention.layout import Layout
 from ..attention.masks import CURRENT, Batch, Mask
 from ..attention.packing import Packing
 from ..attention.recognition import is_dynamic_cache
+from ..recurrent import batch_behind
 from .arguments import CallForm
 from .copies import has_users_code
 from .dispatch import Mixing, TwinMode
 from .layer import Drop, Form, tensors_in
 from .lengths import HiddenLengths
-from .positions import kept_positions
+from .positions import kept_positions, with_all_before
 from .sample import LENGTH, by_position, real_positions, sample_inputs, token_axis
 from .survey import copy_settings
 from .twin import Twin
@@ -44,6 +45,7 @@ class Proof:
     pools: bool  # Whether an output is one for each row.
     is_causal: bool
     is_sdpa: bool
+    is_recurrent: bool
     has_dropout: bool  # In its layers, and other than the adapters'.
     adapters_draw: bool
     has_users_code: bool
@@ -72,6 +74,10 @@ class _Trial:
         self._inputs = sample_inputs(twin.model, call)
         first = (torch.arange(LENGTH) == 0) & call.zeroes
         self._kept = kept_positions(real_positions(), [], first, whole_rows=True)
+        if twin.is_recurrent:
+            self._inputs["use_cache"] = False  # A call that has one keeps its pads.
+            self._kept = with_all_before(self._kept)
+            self._kept[-1, :7] = True  # For a prime count.
         lists = (each for each in twin.modules if isinstance(each, nn.ModuleList))
         self._stacks = [each for each in lists if not twin.layers.isdisjoint(each)]
         self._called: set[nn.Module] = set()
@@ -101,6 +107,7 @@ class _Trial:
             has_users_code=any(map(has_users_code, modules)),
             is_causal=all(each.sees.causal for each in self._layouts),
             is_sdpa=all(each.dtype == torch.bool for each in self._layouts),
+            is_recurrent=self._twin.is_recurrent,
             has_dropout=drop.drew_dropout,
             adapters_draw=self._twin.adapters_draw,
         )
@@ -151,14 +158,15 @@ class _Trial:
 
     def _learn_arguments(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name, tensors = self._names[layer], [*tensors_in(args, kwargs)]
-        if not (masks := [each for _, each in tensors if type(each) is Mask and each.meaning.batch]):
+        masks = [each for _, each in tensors if type(each) is Mask and each.meaning.batch]
+        if not (masks or any(batch_behind(each) for _, each in tensors)):
             return
-        if len(masks) > 1 or masks[0].made is not None:
+        if len(masks) > 1 or any(each.made is not None for each in masks):
             raise Refusal(f"{name} gets several masks, or one that the model has worked on")
         caches = (each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length"))
         if not all(map(is_dynamic_cache, caches)):
             raise Refusal(f"{name} has a cache of its own kind")
-        self._layouts.append(cast(Layout, masks[0].meaning.layout))
+        self._layouts += (cast(Layout, each.meaning.layout) for each in masks)
         self._forms[layer] = tuple(_form_of(name, *each) for each in tensors)
 
     def _after(self, layer: nn.Module, args: Any, output: Any) -> None:
@@ -211,7 +219,9 @@ def _form_of(layer: str, name: int | str, tensor: Tensor) -> Form:
     axes = [axis for axis, size in enumerate(tensor.shape) if size == LENGTH]
     if len(axes) > 1:
         raise Refusal(f"{layer} gets a bias or a second mask for each pair of tokens")
-    return Form(name, tuple(tensor.shape), next(iter(axes), None))
+    return Form(
+        name, tuple(tensor.shape), next(iter(axes), None), is_for_recurrences=bool(batch_behind(tensor))
+    )
 
 
 def _refuse_capacity(modules: Sequence[nn.Module]) -> None:

@@ -28,6 +28,7 @@ from ..mxfp4 import PackedExperts
 from ..record import record_of
 from ..rewrite import Fusion, Wrapper, rewritten_forward
 from ..rewrite.attention import AttentionCall, MaskFunction
+from ..rewrite.recurrence import RecurrenceCall
 from .copies import adapter_dropouts, has_users_code, is_library, plain_copies
 
 _RANK = 16
@@ -36,7 +37,7 @@ _aten = torch.ops.aten
 
 
 class Twin:
-    """`modules` are in the order of `model.modules()`. Of our changes, they have only those for the masks."""
+    """`modules` follow `model.modules()`. Of our changes, they have only those for masks and documents."""
 
     def __init__(self, model: nn.Module) -> None:
         originals = modules_in(model)
@@ -45,6 +46,7 @@ class Twin:
         self._offset = 0
         self.layers: set[nn.Module] = set()
         """Those that can drop pads."""
+        self.is_recurrent = False
         self._twins = plain_copies(originals)
         for module, twin in self._twins.items():
             self._fill(module, twin)
@@ -92,6 +94,7 @@ class Twin:
             table(twin).update(made)  # type: ignore[attr-defined]
         if fusions := _fusions_for_masks(module):
             twin.forward = MethodType(_forward(type(module).forward, fusions), twin)
+        self.is_recurrent |= any(isinstance(each, RecurrenceCall) for each in fusions)
         if any(isinstance(each, Wrapper) for each in fusions):
             self.layers.add(twin)
 
@@ -168,7 +171,7 @@ def _fusions_for_masks(module: nn.Module) -> tuple[Fusion | Wrapper, ...]:
     is_current = getattr(record.function, "__wrapped__", None) is type(module).forward
     if not (is_current and (is_ours(module, "forward") or is_ours(module, ACCELERATE_FORWARD))):
         return ()
-    rules = AttentionCall, MaskFunction
+    rules = AttentionCall, MaskFunction, RecurrenceCall
     return tuple(
         each for each in record.recipe if isinstance(each, rules) or getattr(each, "is_inside", False)
     )

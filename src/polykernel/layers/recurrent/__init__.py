@@ -1,5 +1,7 @@
 """The causal convolutions, gated delta rules and Mamba 2 scans of transformers' hybrid models."""
 
-from .documents import is_packed
-from .recognition import HOOKS, has_other_recurrences, why_not_confirmed
+from .documents import CURRENT, KEYWORD
+from .masks import batch_behind, is_recurrent_mask_function, recurrent_mask_function_for
+from .mixers import Unseparated
+from .recognition import HOOKS, calls_a_recurrence, has_other_recurrences, why_not_confirmed
 from .stand_ins import CONV, LINEAR_ATTENTION

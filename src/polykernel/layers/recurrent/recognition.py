@@ -90,6 +90,14 @@ def has_other_recurrences(function: Any) -> bool:
     return any(_RECURRENT.search(name) and name not in HOOKS and name not in _ROUND_HOOKS for name in names)
 
 
+def calls_a_recurrence(forward: Any) -> bool:
+    """By name alone, in a model of transformers."""
+    function = inspect.unwrap(forward)
+    if not inspect.isfunction(function) or not function.__module__.startswith("transformers.models."):
+        return False
+    return any(_RECURRENT.search(name) for name in function.__code__.co_names if name in function.__globals__)
+
+
 def why_not_confirmed(function: Any, hook: Hook) -> str | None:
     """Of the plain PyTorch inside the function's decorators."""
     plain = inspect.unwrap(function)

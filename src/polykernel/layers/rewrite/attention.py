@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..._compat.attention import attention_implementation
 from ..attention import KIND, attention_for, is_mask_function, mask_function_for
+from ..recurrent import CONV, has_other_recurrences, is_recurrent_mask_function, recurrent_mask_function_for
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .lift import global_value
@@ -20,6 +21,7 @@ class MaskFunction(Fusion):
     ops = ("global", "barrier")
 
     mention: ast.Name
+    for_recurrences: tuple[str, bool] | None = None  # The name of `**kwargs`, and whether all are ours.
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
@@ -29,12 +31,19 @@ class MaskFunction(Fusion):
         code = scope.function.__code__
         if not isinstance(mention, ast.Name) or mention.id in (*code.co_varnames, *code.co_cellvars):
             return None
-        is_mask = is_mask_function(global_value(scope.function, (mention.id,)))
-        return Finding(None, cls(node, mention), serves=KIND) if is_mask else None
+        function, keywords = global_value(scope.function, (mention.id,)), scope.graph.source.tree.args.kwarg
+        if is_recurrent_mask_function(function) and keywords is not None:
+            is_all_ours = not has_other_recurrences(scope.function)
+            return Finding(None, cls(node, mention, (keywords.arg, is_all_ours)), serves=CONV)
+        return Finding(None, cls(node, mention), serves=KIND) if is_mask_function(function) else None
 
     def rewrite(self, patch: Patch) -> None:
         copies = patch.local("copies", "{}")
-        patch.replace_syntax(self.mention, f"{patch.name(mask_function_for)}(MODULE, ORIGINAL, {copies})")
+        stand_in = f"{patch.name(mask_function_for)}(MODULE, ORIGINAL, {copies})"
+        if self.for_recurrences:
+            (keywords, is_all_ours), function = self.for_recurrences, patch.name(recurrent_mask_function_for)
+            stand_in = f"{function}(MODULE, ORIGINAL, {keywords}, {copies}, {is_all_ours})"
+        patch.replace_syntax(self.mention, stand_in)
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,12 @@ from ...recognize.formulas import Refusal
 from ...recognize.routes import guard_of
 from ..calls import as_attribute, count_call, count_fallback, definition_of, is_dense, replayed
 from ..marks import function_behind
-from ..recurrent import HOOKS, has_other_recurrences, is_packed, why_not_confirmed
+from ..recurrent import CURRENT, HOOKS, Unseparated, why_not_confirmed
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .patch import Patch
 
 _CHANGED = "its function has been patched since kernelize, or has a hook"
-_OTHERS = "its batch was packed, and the model has other recurrences that may not know of that"
 _INPUT = "its input was not a plain, dense tensor"
 
 
@@ -59,18 +58,19 @@ def _switch(known: Any) -> Callable[..., Any]:
         as_attribute(guard_of(definition_of(function))),
     )
 
-    has_others = has_other_recurrences(function)
-
     def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        documents = CURRENT.of_mixer
         try:
             if not all(is_dense(each) for each in (*args, *kwargs.values()) if isinstance(each, Tensor)):
                 raise Refusal(_INPUT)
-            if has_others and is_packed(kwargs):
-                raise Refusal(_OTHERS)
             result = stand_in(*args, **kwargs)
         except Refusal as refusal:
             count_fallback(module, kind, "compiled" if is_dynamo_compiling() else str(refusal))
+            if documents is not None and documents.may_split:
+                raise Unseparated from None
             return known(*args, **kwargs)
+        if documents is not None:
+            documents.kinds.add(kind)
         count_call(module, kind)
         return result
 

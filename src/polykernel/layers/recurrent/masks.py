@@ -1,0 +1,76 @@
+"""What stands in for the function that makes the recurrent layers' mask. It sees the batch's layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+from torch.nn import functional
+
+from ..._compat.attention import attention_implementation
+from ...ops._context import may_wait
+from ..attention.masks import Batch, batch_of, on_host
+from ..attention.packing import to_device
+from ..attention.recognition import ROLES, document_starts
+from ..calls import replayed
+from .documents import KEYWORD, is_packed
+
+_BATCH = "_polykernel_batch"
+
+
+def is_recurrent_mask_function(function: object) -> bool:
+    names = (getattr(function, name, None) for name in ("__module__", "__name__"))
+    return (*names,) == ("transformers.masking_utils", "create_recurrent_attention_mask")
+
+
+def batch_behind(mask: object) -> Batch | None:
+    """The batch whose pads the layers may drop, if this is its mask for recurrent layers."""
+    return getattr(mask, _BATCH, None) if type(mask) is Tensor else None
+
+
+def recurrent_mask_function_for(
+    module: Any, function: Any, keywords: dict[str, Any], copies: dict[int, Any], is_all_ours: bool
+) -> Callable[..., Any]:
+    """`keywords` are those that the module hands to its layers. They get a packed batch's bounds."""
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        mask = function(*args, **kwargs)
+        given = {ROLES.get(name): value for name, value in kwargs.items() if value is not None}
+        if args or not is_recurrent_mask_function(function):
+            return mask
+        if not is_packed(keywords) and (bounds := _bounds_of(given, copies, is_all_ours)) is not None:
+            keywords[KEYWORD] = bounds
+        if is_all_ours and type(mask) is Tensor and not is_compiling():
+            batch = replayed(module, "batch", batch_of(given.get("attention_mask")))
+            if batch is not None and batch.packing is not None and mask.shape == batch.real.shape:
+                setattr(mask := mask.view_as(mask), _BATCH, batch)
+                if "cache" in given:
+                    batch.drop.refusal = "its recurrent layers fill a cache; pass use_cache=False"
+        return mask
+
+    return create
+
+
+def _bounds_of(given: dict[Any, Any], copies: dict[int, Any], is_all_ours: bool) -> Tensor | None:
+    """Where transformers' attention takes a break in the positions for the start of a document."""
+    embeds, positions = given.get("embeds"), given.get("position_ids")
+    if embeds is None or positions is None or "attention_mask" in given or "cache" in given:
+        return None
+    rows, length = embeds.shape[:2]
+    if positions.dim() != 2 or positions.shape[0] not in (1, rows) or positions.shape[1] != length:
+        return None
+    if length < 2 or (rows != 1 and "flash" in (attention_implementation(given.get("config")) or "")):
+        return None
+    if is_compiling():
+        if is_exporting() or not is_all_ours:  # The number of documents would have to be fixed.
+            return None
+        bounds = _starts_as_bounds(document_starts(positions).expand(rows, length))
+        torch._check(bounds.shape[0] >= 2)
+        return bounds
+    starts = on_host((rows, length), None, positions, None, copies)[1] if may_wait(positions) else None
+    return None if starts is None else to_device(_starts_as_bounds(starts), embeds.device)
+
+
+def _starts_as_bounds(starts: Tensor) -> Tensor:
+    return functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
