@@ -60,10 +60,13 @@ def test_gates_near_zero_and_one(device, rule, gates):
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max() + 1e-12
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("gates", GATES)
 @pytest.mark.parametrize("rule", RULES)
-def test_a_long_row_of_real_heads(gpu, rule, gates):
-    args = inputs(Maker(gpu, torch.bfloat16), 32768 + 13, gates, (1, 2), (128, 128))
+def test_a_long_row(native_device, rule, gates, dtype):
+    dims = (32, 16) if native_device.type == "cpu" else (128, 128)
+    args = inputs(Maker(native_device, dtype), 32768 + 13, gates, (1, 2), dims)
     accuracy.check(in_chunks(scan, RULES[rule]), in_chunks(reference.scan, RULES[rule]), args)
 
 

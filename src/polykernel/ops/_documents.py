@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import assert_on_device
+from ..runtime import backends
 from ._checks import check_tensor
 
 
@@ -30,6 +31,15 @@ def assert_valid(cu_seqlens: Tensor, tokens: int) -> None:
 
 def documents_in(x: Any, cu_seqlens: Any) -> int:
     return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1  # type: ignore[no-any-return]
+
+
+def is_for_cpp(x: Tensor) -> bool:
+    """The steps have no kernels there, as they take little time beside reading a layer's weights."""
+    return x.is_cpu and backends.forced != "triton"
+
+
+def has_64_bits(cu_seqlens: Any) -> bool:
+    return cu_seqlens is not None and cu_seqlens.dtype == torch.int64
 
 
 def slots_in(x: Any, cu_seqlens: Any, chunk: int) -> int:

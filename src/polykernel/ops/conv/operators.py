@@ -4,18 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime import backends
 from ...runtime.plan import Buffer, Plan
+from .._documents import is_for_cpp
 from .._op import operator
 from .._plans import kernels_for, planned
 from . import reference
 
 _MOST_TAPS = 8
-
-
-def _has_kernel(x: Tensor, taps: int) -> bool:
-    """There is none in C++."""
-    return taps <= _MOST_TAPS and (not x.is_cpu or backends.forced == "triton")
 
 
 @operator("causal_conv1d", reference.convolve, runs_anywhere=True)
@@ -27,7 +22,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor 
 
 
 convolve.fake(lambda x, weight, bias, cu_seqlens, silu: x.new_empty(x.shape))
-convolve.accepts(lambda x, weight, bias, cu_seqlens, silu: _has_kernel(x, weight.shape[1]))
+convolve.accepts(lambda x, weight, bias, cu_seqlens, silu: weight.shape[1] <= _MOST_TAPS)
 
 
 @planned
@@ -62,7 +57,7 @@ def _(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, *others: Any) -> list[
     ]
 
 
-_gradients.accepts(lambda grad, x, weight, *_: _has_kernel(x, weight.shape[1]))
+_gradients.accepts(lambda grad, x, weight, *_: weight.shape[1] <= _MOST_TAPS)
 
 
 @operator("causal_conv1d_step", reference.step, mutates=["state"], runs_anywhere=True)
@@ -71,7 +66,7 @@ def step(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bo
     return result
 
 
-step.accepts(lambda x, state, weight, bias, silu: _has_kernel(x, state.shape[1]))
+step.accepts(lambda x, state, weight, bias, silu: state.shape[1] <= _MOST_TAPS and not is_for_cpp(x))
 
 
 @planned

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ...hardware import describe, plan_recurrence, vendor_of
-from ...runtime import backends
 from ...runtime.plan import Buffer, Plan
-from .._documents import documents_in
+from .._documents import documents_in, is_for_cpp
 from .._gradients import pull_back, spread
 from .._op import Derivative, Gradients, Needs, operator
 from .._plans import kernels_for, planned
@@ -39,8 +38,9 @@ def _(of: Inputs, options: Options) -> tuple[Tensor, Tensor]:
 
 
 def _has_kernels(k: Tensor, v: Tensor) -> bool:
-    """There are none in C++."""
-    if (k.is_cpu and backends.forced != "triton") or not getattr(vendor_of(k.device), "describe", None):
+    if is_for_cpp(k):
+        return True
+    if not getattr(vendor_of(k.device), "describe", None):
         return False
     return plan_recurrence(describe(k.device), k.shape[-1], v.shape[-1], v.dtype.itemsize) is not None
 
@@ -114,7 +114,7 @@ def step(
     return result
 
 
-step.accepts(lambda q, k, v, g, beta, skip, state, options: _has_kernels(k, v))
+step.accepts(lambda q, k, v, g, beta, skip, state, options: not is_for_cpp(k) and _has_kernels(k, v))
 
 
 @planned

@@ -1,6 +1,5 @@
 """Chunks are prepared side by side. Then one program walks through each document, for a part of each head."""
 
-from math import prod
 from typing import Any
 
 import torch
@@ -8,22 +7,22 @@ import torch
 from ...hardware import Tile, describe, plan_grid, plan_recurrence
 from ...hardware.planner import SMALLEST_SIDE
 from ...hardware.tiling import ceil_power_of_two
-from ...runtime.plan import Buffer, Plan, Rows, is_row_major
+from ...runtime.plan import Buffer, Plan
 from ...runtime.triton_launch import launch
 from .._documents import documents_in, slots_in
 from .._plans import planned
 from . import triton_backward, triton_forward, triton_step
+from .layout import by_token
 from .reference import Options
 from .triton_chunks import FACTORS
 
-_LONGEST_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
 _ELEMENTS = 2048  # In one program of a kernel without products.
 
 
 class _Launcher:
     def __init__(self, plan: Plan, of: Any, options: Options) -> None:
         self.plan, self.chip, self.options = plan, describe(plan.device), options
-        q, k, v = (_by_token(plan, each) for each in of[:3])
+        q, k, v = (by_token(plan, each) for each in of[:3])
         rest = {name: x and plan.contiguous(x) for name, x in zip(of._fields[3:], of[3:], strict=True)}
         self.of = of = of._replace(q=q.buffer, k=k.buffer, v=v.buffer, **rest)
         (self.heads, self.value_dim), (key_heads, self.dim) = of.v.shape[2:], of.k.shape[2:]
@@ -146,7 +145,7 @@ def _joined(plan: Plan, x: Buffer, parts: Buffer, options: Options) -> Buffer:
         HEADS=heads,
         GROUP=parts.shape[2] // heads,
         DIM=dim,
-        STRIDE=_by_token(plan, x).stride,
+        STRIDE=by_token(plan, x).stride,
         NORMALIZES=options.normalizes,
     )
     return result
@@ -155,7 +154,7 @@ def _joined(plan: Plan, x: Buffer, parts: Buffer, options: Options) -> Buffer:
 def step(plan: Plan, result: Buffer, *args: Any) -> None:
     *inputs, state, options = args
     chip, (rows, heads, value_dim), (_, key_heads, dim) = describe(plan.device), result.shape, args[0].shape
-    vectors, dims = [_by_token(plan, each, 1) for each in inputs[:3]], ceil_power_of_two(dim)
+    vectors, dims = [by_token(plan, each, 1) for each in inputs[:3]], ceil_power_of_two(dim)
     cols = min(max(_ELEMENTS // dims, 8), ceil_power_of_two(value_dim))
     launch(
         plan,
@@ -181,19 +180,6 @@ def step(plan: Plan, result: Buffer, *args: Any) -> None:
         DELTA=options.has_delta,
         NORMALIZES=options.normalizes,
     )
-
-
-def _by_token(plan: Plan, x: Buffer, axes: int = 2) -> Rows:
-    """A token's heads are adjacent, but may be a part of a wider row."""
-    width = prod(x.shape[axes:])
-    if is_row_major(x.shape[axes:], x.strides[axes:]):
-        leading = [
-            (size, stride) for size, stride in zip(x.shape[:axes], x.strides, strict=False) if size > 1
-        ]
-        stride = leading[-1][1] if leading else width
-        if (len(leading) < 2 or leading[0][1] == prod(leading[1])) and stride < _LONGEST_STRIDE:
-            return Rows(x, stride)
-    return Rows(plan.contiguous(x), width)
 
 
 def _side(size: int) -> int:
