@@ -19,8 +19,9 @@ from .checks import (
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
-UNARY = (ops.silu, ops.gelu, ops.gelu_tanh, ops.gelu_new, ops.gelu_fast, ops.gelu_quick)
+UNARY = (ops.silu, ops.gelu, ops.gelu_tanh, ops.gelu_new, ops.gelu_fast, ops.gelu_quick, ops.relu_squared)
 PACKED = (ops.silu_and_mul, ops.mul_and_silu, ops.gelu_and_mul, ops.gelu_tanh_and_mul, ops.fatrelu_and_mul)
+PACKED += (ops.mul_and_gelu,)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -125,3 +125,12 @@ def test_nothing_is_allocated_beyond_the_output(gpu, name):
         CATALOGUE[name].function(x, out=out)
         assert memory.max_memory_allocated() - before == out.nbytes
         del out
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_squared_relu_has_eagers_bits_for_every_half_precision_value(device, dtype):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype).requires_grad_()
+    outputs = ops.relu_squared(x), x.relu().square()
+    gradients = [torch.autograd.grad(output, x, torch.ones_like(x))[0] for output in outputs]
+    for ours, theirs in (outputs, gradients):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)

@@ -37,9 +37,9 @@ def unbuilt(monkeypatch, tmp_path):
     monkeypatch.setattr(backends, "sycl_sources", dict.fromkeys(ACTIVATIONS, source))
 
 
-def test_the_eleven_activations_and_the_two_split_ones_have_an_xpu_kernel():
+def test_the_thirteen_activations_and_the_two_split_ones_have_an_xpu_kernel():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    assert len(ACTIVATIONS) == 13
+    assert len(ACTIVATIONS) == 15
     assert all(has_kernel(f"polykernel::{name}", "XPU") for name in ACTIVATIONS)
 
 

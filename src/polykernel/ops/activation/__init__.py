@@ -18,9 +18,11 @@ _GELU_TANH = of_one_tensor("gelu_tanh", Formula("gelu_tanh"))
 _GELU_NEW = of_one_tensor("gelu_new", Formula("gelu_tanh"))
 _GELU_FAST = of_one_tensor("gelu_fast", Formula("gelu_tanh"))
 _GELU_QUICK = of_one_tensor("gelu_quick", Formula("gelu_quick"))
+_RELU_SQUARED = of_one_tensor("relu_squared", Formula("relu_squared"))
 _SILU_AND_MUL = of_one_tensor("silu_and_mul", Formula("silu", packed=True))
 _MUL_AND_SILU = of_one_tensor("mul_and_silu", Formula("silu", packed=True, gate_first=False))
 _GELU_AND_MUL = of_one_tensor("gelu_and_mul", Formula("gelu", packed=True))
+_MUL_AND_GELU = of_one_tensor("mul_and_gelu", Formula("gelu", packed=True, gate_first=False))
 _GELU_TANH_AND_MUL = of_one_tensor("gelu_tanh_and_mul", Formula("gelu_tanh", packed=True))
 
 
@@ -56,6 +58,11 @@ def gelu_quick(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _GELU_QUICK(x) if out is None else write_into(_GELU_QUICK, out, x)
 
 
+def relu_squared(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`relu(x) * relu(x)`."""
+    return _RELU_SQUARED(x) if out is None else write_into(_RELU_SQUARED, out, x)
+
+
 def silu_and_mul(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`silu(first) * second`, for the two halves of the last dimension.
 
@@ -74,6 +81,11 @@ def mul_and_silu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
 def gelu_and_mul(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`gelu(first) * second`, for the two halves of the last dimension."""
     return _GELU_AND_MUL(x) if out is None else write_into(_GELU_AND_MUL, out, x)
+
+
+def mul_and_gelu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`first * gelu(second)`, for the two halves of the last dimension."""
+    return _MUL_AND_GELU(x) if out is None else write_into(_MUL_AND_GELU, out, x)
 
 
 def gelu_tanh_and_mul(x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -96,3 +108,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def geglu(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
     """`gelu(gate) * up`. `approximate` is "tanh" or "none", as in `torch.nn.functional.gelu`."""
     return operators.geglu(gate, up, approximate)
+
+
+def cat_activation(first: Tensor, x: Tensor, function: str = "gelu_tanh") -> Tensor:
+    """`torch.cat((first, function(x)), dim=-1)`, with no tensor in between. `kernelize` uses it."""
+    return operators.cat_activation(first, x, function)

@@ -4,7 +4,8 @@ from ...runtime.cpu.calls import call_kernel
 from ...runtime.plan import Plan, Rows, buffers_and_strides
 from .layout import Formula, Grid
 
-FUNCTIONS = ("silu", "gelu", "gelu_tanh", "gelu_quick", "fatrelu")  # in the order of the C++ enum
+# In the order of the C++ enum.
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "gelu_quick", "fatrelu", "relu_squared", "identity")
 
 
 def run(plan: Plan, direction: str, formula: Formula, grid: Grid, tensors: list[Rows | None]) -> None:

@@ -56,6 +56,16 @@ struct FatRelu {
   POLYKERNEL_INLINE Vec backward(Vec x, Vec grad) const { return if_at_most(x, threshold, 0.0f, grad); }
 };
 
+struct ReluSquared {
+  POLYKERNEL_INLINE Vec value(Vec x) const { return if_at_most(x, 0.0f, 0.0f, x * x); }
+  POLYKERNEL_INLINE Vec backward(Vec x, Vec grad) const { return if_at_most(x, 0.0f, 0.0f, grad * (x + x)); }
+};
+
+struct Identity {
+  POLYKERNEL_INLINE Vec value(Vec x) const { return x; }
+  POLYKERNEL_INLINE Vec backward(Vec, Vec grad) const { return grad; }
+};
+
 template <class Format, class Body>
 void with_function(Activation function, double threshold, const Body& body) {
   switch (function) {
@@ -64,6 +74,8 @@ void with_function(Activation function, double threshold, const Body& body) {
     case Activation::gelu_tanh: return body(SigmoidWeighted<TanhArgument>{});
     case Activation::gelu_quick: return body(SigmoidWeighted<QuickArgument>{});
     case Activation::fatrelu: return body(FatRelu{float(threshold)});
+    case Activation::relu_squared: return body(ReluSquared{});
+    case Activation::identity: return body(Identity{});
   }
 }
 

@@ -52,4 +52,5 @@ SPLIT = {
 PACKED = {
     **{(name, True): Gating(f"{name}_and_mul", Formula(name, packed=True)) for name in SPLIT},
     ("silu", False): Gating("mul_and_silu", Formula("silu", packed=True, gate_first=False)),
+    ("gelu", False): Gating("mul_and_gelu", Formula("gelu", packed=True, gate_first=False)),
 }

@@ -5,7 +5,8 @@
 
 namespace polykernel {
 
-enum class Activation : int { silu, gelu, gelu_tanh, gelu_quick, fatrelu };  // as in cpu.py
+// In the order of cpu.py.
+enum class Activation : int { silu, gelu, gelu_tanh, gelu_quick, fatrelu, relu_squared, identity };
 
 namespace signature {
 

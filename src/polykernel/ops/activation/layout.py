@@ -8,7 +8,7 @@ from .._plans import planned
 
 class Formula(NamedTuple):
     function: str
-    """One of silu, gelu, gelu_tanh, gelu_quick and fatrelu."""
+    """One of silu, gelu, gelu_tanh, gelu_quick, fatrelu, relu_squared and identity."""
     threshold: float = 0.0
     packed: bool = False
     """The gate and up are the halves of one tensor's last dimension."""
@@ -33,6 +33,14 @@ def forward(plan: Plan, formula: Formula, x: Buffer, up: Buffer | None, out: Buf
     else:
         grid, rows = _alike(plan, [x, up], [out])
     plan.kernels(__package__).run(plan, "forward", formula, grid, rows)
+
+
+@planned
+def joined(plan: Plan, formula: Formula, first: Buffer, x: Buffer, out: Buffer) -> None:
+    """Each row of `out` gets that of `first`, and then the function of that of `x`."""
+    run, target = plan.kernels(__package__).run, plan.rows(out)
+    run(plan, "forward", Formula("identity"), _row_grid(first), [plan.rows(first), None, target])
+    run(plan, "forward", formula, _row_grid(x), [plan.rows(x), None, target.shifted(first.shape[-1])])
 
 
 def plan_backward(

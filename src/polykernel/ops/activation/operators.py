@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..._compat.tensors import is_zero_tensor
 from .._checks import check_number, check_option, check_shape, check_tensor
-from .._op import Operator, P, operator
+from .._op import OPERATORS, Derivative, Gradients, Needs, Operator, P, operator
 from .._shards import Shards, any_axis, rows
 from . import layout, reference, sycl
 from .layout import Formula
@@ -89,6 +90,38 @@ def _(grad: Tensor, gate: Tensor, up: Tensor, needs_0: bool, needs_1: bool, appr
 
 swiglu.accepts(lambda gate, up: gate.dtype == up.dtype)
 geglu.accepts(lambda gate, up, approximate: gate.dtype == up.dtype)
+
+
+@operator(reference=reference.cat_activation)
+def cat_activation(first: Tensor, x: Tensor, function: str) -> Tensor:
+    out = x.new_empty(*x.shape[:-1], first.shape[-1] + x.shape[-1])
+    layout.joined(Formula(function), first, x, out)
+    return out
+
+
+@cat_activation.check
+def _(first: Tensor, x: Tensor, function: str) -> None:
+    check_tensor("first", first, min_dims=1)
+    check_tensor("x", x, like=first, min_dims=1)
+    check_shape("x", x, (*first.shape[:-1], x.shape[-1]), "like first but for its last dimension")
+    check_option("function", function, reference.UNARY)
+
+
+@cat_activation.derivative
+def _(needs: Needs, result: Tensor, first: Tensor, x: Tensor, function: str) -> Derivative:
+    (needs_first, needs_x, *_), width = needs, first.shape[-1]
+
+    def backward(grad: Tensor, *saved: Tensor) -> Gradients:
+        if is_zero_tensor(grad):  # It has no memory, and yet a slice of it has an address.
+            grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+        d_first, d_activation = grad.narrow(-1, 0, width), grad.narrow(-1, width, grad.shape[-1] - width)
+        d_x = OPERATORS[f"{function}_backward"](d_activation, *saved, True)[0] if needs_x else None
+        return d_first if needs_first else None, d_x
+
+    return Derivative(backward, (x,) if needs_x else ())
+
+
+cat_activation.accepts(lambda first, x, function: first.dtype == x.dtype)
 
 
 def _check_packed(x: Tensor) -> None:

@@ -31,6 +31,17 @@ def gelu_quick(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x)
 
 
+def relu_squared(x: Tensor) -> Tensor:
+    return functional.relu(x).square()
+
+
+def cat_activation(first: Tensor, x: Tensor, function: str = "gelu_tanh") -> Tensor:
+    return torch.cat((first, UNARY[function](x)), dim=-1)
+
+
+UNARY = {each.__name__: each for each in (silu, gelu, gelu_tanh, gelu_quick, relu_squared)}
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate) * up
 
@@ -50,6 +61,11 @@ def mul_and_silu(x: Tensor) -> Tensor:
 
 def gelu_and_mul(x: Tensor) -> Tensor:
     return geglu(*_halves(x), approximate="none")
+
+
+def mul_and_gelu(x: Tensor) -> Tensor:
+    up, gate = _halves(x)
+    return geglu(gate, up, approximate="none")
 
 
 def gelu_tanh_and_mul(x: Tensor) -> Tensor:

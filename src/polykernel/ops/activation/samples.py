@@ -34,6 +34,22 @@ def _gated_gelu(make: Maker) -> Iterator[Sample]:
     yield Sample("erf", (3 * make(4, 64), make(4, 64)), {"approximate": "none"})
 
 
+def _joined(make: Maker) -> Iterator[Sample]:
+    yield Sample("plain", (make(2, 3, 16), 3 * make(2, 3, 64)))
+    yield Sample("odd widths", (make(5, 3), make(5, 37)), {"function": "relu_squared"})
+    yield Sample("sliced", (make.padded(3, 8, after=8), make.padded(3, 40, before=1)), {"function": "silu"})
+    yield Sample("transposed", (make(8, 5).T, make(24, 5).T))
+    yield Sample("no rows", (make(0, 8), make(0, 8)))
+
+
+def _joined_workloads() -> Workloads:
+    def one(rows: int) -> list[Workload]:
+        build, moved = tensors((rows, 3072), (rows, 12288)), 2 * rows * (3072 + 12288)
+        return [Workload(f"{rows} x (3072 + 12288)", build, moved, 3 * rows * 12288)]
+
+    return {"gpu": one(16384), "models": one(4608), "cpu": one(128), "token": one(1)}
+
+
 def _workloads(width: int, inputs: int, halves: int) -> Workloads:
     def one(rows: int, width: int) -> list[Workload]:
         build = tensors(*[(rows, width)] * inputs)
@@ -50,13 +66,15 @@ def _entry(name: str, samples: Samples, workloads: Workloads, many_tiles: Build 
 
 
 _UNARY, _PACKED, _GATED = _workloads(8192, 1, 1), _workloads(16384, 1, 2), _workloads(14336, 2, 1)
-_UNARY_NAMES = ("gelu_new", "gelu_fast", "gelu_quick", "silu", "gelu", "gelu_tanh")
+_UNARY_NAMES = ("gelu_new", "gelu_fast", "gelu_quick", "silu", "gelu", "gelu_tanh", "relu_squared")
+_PACKED_NAMES = ("mul_and_silu", "gelu_and_mul", "mul_and_gelu", "gelu_tanh_and_mul")
 
 ENTRIES = (
     _entry("silu_and_mul", _packed, _PACKED, tensors((5, 2 * 1100))),
-    *(_entry(name, _packed, _PACKED) for name in ("mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul")),
+    *(_entry(name, _packed, _PACKED) for name in _PACKED_NAMES),
     _entry("fatrelu_and_mul", _thresholded, _PACKED),
     *(_entry(name, _unary, _UNARY) for name in _UNARY_NAMES),
     _entry("swiglu", _gated, _GATED, tensors((5, 2100), (5, 2100))),
     _entry("geglu", _gated_gelu, _GATED),
+    _entry("cat_activation", _joined, _joined_workloads()),
 )

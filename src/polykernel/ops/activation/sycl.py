@@ -14,7 +14,7 @@ from .._checks import rounded_to
 from .layout import Formula, Grid
 
 FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_STEMS = ("silu", "gelu", "gelu_tanh", "gelu_quick")
+_STEMS = ("silu", "gelu", "gelu_tanh", "gelu_quick", "relu_squared")
 _GATED_STEMS = ("silu_gated", "gelu_gated", "gelu_tanh_gated", "fatrelu_gated")
 _KERNELS = [f"{stem}_{name}" for stem in _STEMS + _GATED_STEMS for name in FORMATS.values()]
 SOURCE = SyclSource(Path(__file__).with_name("kernels.sycl"), _KERNELS)

@@ -39,6 +39,7 @@ def _launch(
     dtype = next(filter(None, buffers)).dtype
     # A lone half-precision tensor leaves no time for exact division, and rounds its last bits away.
     exact = tensors[1 if is_forward else 2] is not None or dtype == torch.float32
+    exact = exact or formula.function in ("relu_squared", "identity")
     # The branches in libdevice's tanh keep so many values alive that backward must hold half as much.
     crowded = exact and formula.function == "gelu_tanh" and not is_forward
     tile = plan_stream(

@@ -53,6 +53,11 @@ def activate(x: tl.tensor, threshold: tl.tensor, FUNCTION: tl.constexpr, EXACT: 
         else:
             twice_inner = x * tl.fma(square, 2 * SQRT_2_OVER_PI * CUBIC, 2 * SQRT_2_OVER_PI)
             value, slope = _logistic(x, twice_inner, 2.0 * d_inner, EXACT)
+    elif FUNCTION == "relu_squared":
+        positive = tl.where(x <= 0.0, 0.0, x)
+        value, slope = positive * positive, positive + positive
+    elif FUNCTION == "identity":
+        value, slope = x, tl.full(x.shape, 1.0, tl.float32)
     else:
         value = tl.where(x <= threshold, 0.0, x)
         slope = tl.where(x <= threshold, 0.0, 1.0)
@@ -152,7 +157,7 @@ def activation_backward(
             d_factor = upstream * round_to(value, gate)
             store_tile(d_up, tl.cast(d_up_stride, tl.int64) * VECTOR, row, col, mask, d_factor)
         if d_gate is not None:
-            if FUNCTION == "fatrelu":
+            if FUNCTION == "fatrelu" or FUNCTION == "relu_squared":
                 # Eager selects, so an infinite gradient stops.
                 d_value = tl.where(slope == 0.0, 0.0, d_value)
             store_tile(d_gate, tl.cast(d_gate_stride, tl.int64) * VECTOR, row, col, mask, d_value * slope)

@@ -1,6 +1,6 @@
 """The norm's and the rotation's C++ kernels, one after the other."""
 
-from ...runtime.plan import Buffer, Plan, Rows
+from ...runtime.plan import Buffer, Plan, Rows, contiguous_strides
 from ..norm import cpu as norm
 from ..norm.layout import Backward, Forward
 from ..rope import cpu as rope
@@ -28,10 +28,16 @@ def backward(plan: Plan, work: NormedRope) -> None:
 
 
 def _scratch(plan: Plan, side: Side) -> Buffer:
-    return plan.empty(side.x.shape, side.normed_dtype, side.result.strides)
+    order = _order(side)
+    strides = dict(zip(order, contiguous_strides([side.x.shape[axis] for axis in order]), strict=True))
+    return plan.empty(side.x.shape, side.normed_dtype, [strides[axis] for axis in sorted(order)])
 
 
 def _rows(plan: Plan, side: Side) -> Rows:
-    """The input's heads, in the order in which the result holds them."""
+    return plan.rows(side.x, _order(side))
+
+
+def _order(side: Side) -> list[int]:
+    """The axes, as the result holds them in memory."""
     *leading, last = range(len(side.x.shape))
-    return plan.rows(side.x, [*sorted(leading, key=lambda axis: -side.result.strides[axis]), last])
+    return [*sorted(leading, key=lambda axis: -side.result.strides[axis]), last]

@@ -26,7 +26,7 @@ class Side:
     weight: Buffer
     normed_dtype: torch.dtype
     result: Buffer
-    """The output, or in backward the gradient of `x`. It is dense."""
+    """The output, or in backward the gradient of `x`, which is dense."""
     grad: Buffer | None = None
     d_weight: Buffer | None = None
 
@@ -35,6 +35,7 @@ class Side:
 class NormedRope:
     formula: Formula
     sides: tuple[Side, ...]
+    """The queries and the keys, or one of them."""
     cos: Buffer
     sin: Buffer
     turn: Turn

@@ -19,13 +19,13 @@ SUMMING_WARPS_PER_CORE = 12  # As many as the registers hold.
 
 
 def forward(plan: Plan, work: NormedRope) -> None:
-    chip, (q, k) = describe(plan.device), work.sides
-    results = [q.result, k.result]
-    rope = arrange(plan, [q.x, k.x, work.cos, work.sin], results, work.turn)
+    chip, q, k = describe(plan.device), work.sides[0], work.sides[-1]
+    results = [side.result for side in work.sides]
+    rope = arrange(plan, [*(side.x for side in work.sides), work.cos, work.sin], results, work.turn)
     size = rope.q.head_size
     grads: list[Heads | None] = [None, None]
-    if q.grad and k.grad:
-        incoming = arrange(plan, [q.grad, k.grad, rope.cos.buffer, rope.sin.buffer], results, work.turn)
+    if given := [side.grad for side in work.sides if side.grad]:
+        incoming = arrange(plan, [*given, rope.cos.buffer, rope.sin.buffer], results, work.turn)
         grads = [incoming.q.source, incoming.k.source]
     tensors = [rope.q.source, grads[0], rope.q.target, rope.k.source, grads[1], rope.k.target]
     strides = [stride for heads in tensors for stride in (heads.strides if heads else (0, 0, 0))]
@@ -33,7 +33,7 @@ def forward(plan: Plan, work: NormedRope) -> None:
     buffers = [heads.buffer if heads else None for heads in (*tensors, rope.cos, rope.sin)]
     vector, element_bytes = vector_width(buffers, [size, *strides]), q.x.dtype.itemsize
     # Both take one tile. It suits the keys, unless the queries would then need too many.
-    heads = max(rope.k.heads, rope.q.heads // MOST_QUERY_TILES)
+    heads = max(rope.k.heads, rope.q.heads // MOST_QUERY_TILES, 1)
     tile = plan_rows(
         chip,
         width=size,
@@ -55,7 +55,7 @@ def forward(plan: Plan, work: NormedRope) -> None:
         normed_rope,
         grid=grid,
         tile=tile,
-        pointers=[*buffers, q.weight, k.weight, *sums],
+        pointers=[*buffers, q.weight, k.weight, sums[0], sums[-1]],
         scalars=[*(n // vector for n in strides), tokens, rope.inner, work.formula.eps, work.formula.offset],
         Q_HEADS=rope.q.heads,
         K_HEADS=rope.k.heads,
@@ -63,6 +63,7 @@ def forward(plan: Plan, work: NormedRope) -> None:
         ROTARY=rope.rotary,
         PAIRS=tile.cols // 2,
         INTERLEAVED=work.turn.interleaved,
+        ALTERNATING=work.turn.alternating,
         OFFSET=work.formula.offset != 0,
         ROUNDS_FIRST=work.formula.rounds_first,
         VECTOR=vector,

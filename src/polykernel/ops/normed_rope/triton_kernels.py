@@ -90,6 +90,7 @@ def _heads(  # type: ignore[no-untyped-def]
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    ALTERNATING: tl.constexpr,
     OFFSET: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
 ):
@@ -100,6 +101,8 @@ def _heads(  # type: ignore[no-untyped-def]
     every = tl.full((COPIES, 1), 1, tl.int1)
     c1, c2 = load_pairs(cos, 0, 0, every, 0, ROTARY, PAIRS, INTERLEAVED)
     s1, s2 = load_pairs(sin, 0, 0, every, 0, ROTARY, PAIRS, INTERLEAVED)
+    if ALTERNATING:
+        c2, s1 = c1, s2
     w1, w2 = _load_heads(weight, 0, 0, every, SIZE, ROTARY, PAIRS, INTERLEAVED)
     if OFFSET:
         w1, w2 = w1 + offset, w2 + offset
@@ -181,6 +184,7 @@ def normed_rope(
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    ALTERNATING: tl.constexpr,
     OFFSET: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -205,23 +209,25 @@ def normed_rope(
             tl.cast(q_grad_head, tl.int64) * VECTOR,
             tl.cast(q_result_head, tl.int64) * VECTOR,
             token_cos, token_sin, q1, q2, eps, offset,
-            Q_HEADS, SIZE, ROTARY, ROWS, PAIRS, INTERLEAVED, OFFSET, ROUNDS_FIRST,
+            Q_HEADS, SIZE, ROTARY, ROWS, PAIRS, INTERLEAVED, ALTERNATING, OFFSET, ROUNDS_FIRST,
         )  # fmt: skip
-        k1, k2 = _heads(
-            k + (outer * k_outer + inner * k_inner) * VECTOR,
-            k_grad,
-            k_result + (outer * k_result_outer + inner * k_result_inner) * VECTOR,
-            k_weight,
-            tl.cast(k_head, tl.int64) * VECTOR,
-            (outer * k_grad_outer + inner * k_grad_inner) * VECTOR,
-            tl.cast(k_grad_head, tl.int64) * VECTOR,
-            tl.cast(k_result_head, tl.int64) * VECTOR,
-            token_cos, token_sin, k1, k2, eps, offset,
-            K_HEADS, SIZE, ROTARY, ROWS, PAIRS, INTERLEAVED, OFFSET, ROUNDS_FIRST,
-        )  # fmt: skip
+        if K_HEADS > 0:
+            k1, k2 = _heads(
+                k + (outer * k_outer + inner * k_inner) * VECTOR,
+                k_grad,
+                k_result + (outer * k_result_outer + inner * k_result_inner) * VECTOR,
+                k_weight,
+                tl.cast(k_head, tl.int64) * VECTOR,
+                (outer * k_grad_outer + inner * k_grad_inner) * VECTOR,
+                tl.cast(k_grad_head, tl.int64) * VECTOR,
+                tl.cast(k_result_head, tl.int64) * VECTOR,
+                token_cos, token_sin, k1, k2, eps, offset,
+                K_HEADS, SIZE, ROTARY, ROWS, PAIRS, INTERLEAVED, ALTERNATING, OFFSET, ROUNDS_FIRST,
+            )  # fmt: skip
     if q_sums is not None:
         own, one = tl.cast(tl.program_id(0), tl.int64), tl.full((1, 1), 1, tl.int1)
         dq1, dq2 = tl.sum(q1, 0)[None, :], tl.sum(q2, 0)[None, :]
         _store_heads(q_sums, SIZE, own, one, dq1, dq2, SIZE, ROTARY, PAIRS, INTERLEAVED)
-        dk1, dk2 = tl.sum(k1, 0)[None, :], tl.sum(k2, 0)[None, :]
-        _store_heads(k_sums, SIZE, own, one, dk1, dk2, SIZE, ROTARY, PAIRS, INTERLEAVED)
+        if K_HEADS > 0:
+            dk1, dk2 = tl.sum(k1, 0)[None, :], tl.sum(k2, 0)[None, :]
+            _store_heads(k_sums, SIZE, own, one, dk1, dk2, SIZE, ROTARY, PAIRS, INTERLEAVED)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from . import operators
+from . import one, operators
 
 
 def rope(
@@ -21,3 +21,19 @@ def rope(
     tensor([-2.,  1.])
     """
     return operators.rope(q, k, cos, sin, unsqueeze_dim, interleaved)
+
+
+def rope_one(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+    alternating: bool = False,
+) -> Tensor:
+    """As `rope` for one tensor, whose dtype the result keeps. `kernelize` uses it.
+
+    If `alternating`, both elements of an interleaved pair take its first cosine and its second sine. The
+    real view of a complex table then serves as both.
+    """
+    return one.rope_one(x, cos, sin, unsqueeze_dim, interleaved, alternating)

@@ -8,7 +8,7 @@ from .layout import Rope
 
 
 def rotate(plan: Plan, work: Rope) -> None:
-    for rotation in (work.q, work.k):
+    for rotation in (each for each in (work.q, work.k) if each.heads):
         sizes = work.outer, work.inner, rotation.heads
         tensors = rotation.source, work.cos, work.sin, rotation.target
         # Walk in the output's memory order, with the axes of size one outermost.
@@ -17,4 +17,4 @@ def rotate(plan: Plan, work: Rope) -> None:
         for tensor in tensors:
             scalars += [*(tensor.strides[axis] for axis in axes), tensor.buffer.dtype]
         buffers = [tensor.buffer for tensor in tensors]
-        call_kernel(plan, "rope", buffers, [*scalars, work.turn.interleaved, work.turn.transposed])
+        call_kernel(plan, "rope", buffers, [*scalars, *work.turn[1:]])

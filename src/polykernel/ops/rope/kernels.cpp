@@ -14,13 +14,26 @@ POLYKERNEL_INLINE Vec quarter_turn(Vec x) {
   return permute<Across<1>>(x) * permute<Interleaved>(Vec(Vec(-1.0f).a, Vec(1.0f).a));
 }
 
+template <int Member>
+struct OfPair {
+  static constexpr unsigned source(int lane) { return lane / 2 * 2 + Member; }
+};
+
+// (x1, x2) becomes (x1, x1) or (x2, x2).
+template <class Format, int Member>
+POLYKERNEL_INLINE Vec repeated(Vec x) {
+  if constexpr (Format::kEvensThenOdds) return Member ? Vec(x.b, x.b) : Vec(x.a, x.a);
+  return permute<OfPair<Member>>(x);
+}
+
 template <class Format>
 struct Head {
   Array<Format> x, cos, sin, out;
 
-  void turn_neighbours(Index rotary, bool transposed) const {
+  void turn_neighbours(Index rotary, bool transposed, bool alternating) const {
     for_each_chunk(0, rotary, [&](Chunk chunk) {
-      const Vec value = x.load(chunk), c = cos.load(chunk), s = sin.load(chunk);
+      Vec value = x.load(chunk), c = cos.load(chunk), s = sin.load(chunk);
+      if (alternating) c = repeated<Format, 0>(c), s = repeated<Format, 1>(s);
       out.store(chunk, transposed ? value * c - quarter_turn<Format>(value * s)
                                   : value * c + quarter_turn<Format>(value) * s);
     });
@@ -49,7 +62,7 @@ void rope(Address x, Address cos, Address sin, Address out,
           Index cos_i, Index cos_j, Index cos_k, Dtype cos_dtype,
           Index sin_i, Index sin_j, Index sin_k, Dtype sin_dtype,
           Index out_i, Index out_j, Index out_k, Dtype out_dtype,
-          bool interleaved, bool transposed) {
+          bool interleaved, bool transposed, bool alternating) {
   with_common_format({x_dtype, cos_dtype, sin_dtype, out_dtype}, [&](auto format) {
     using Format = decltype(format);
     using Tensor = Array<Format>;
@@ -61,7 +74,8 @@ void rope(Address x, Address cos, Address sin, Address out,
                                   Tensor(cos, cos_dtype) + (i * cos_i + j * cos_j + k * cos_k),
                                   Tensor(sin, sin_dtype) + (i * sin_i + j * sin_j + k * sin_k),
                                   Tensor(out, out_dtype) + (i * out_i + j * out_j + k * out_k)};
-          interleaved ? head.turn_neighbours(rotary, transposed) : head.turn_halves(rotary, transposed);
+          interleaved ? head.turn_neighbours(rotary, transposed, alternating)
+                      : head.turn_halves(rotary, transposed);
           head.copy(rotary, head_size);
         }
       }

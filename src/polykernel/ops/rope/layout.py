@@ -1,6 +1,6 @@
 """Rotary work as every backend takes it: `outer` x `inner` tokens, each with heads of adjacent elements."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...runtime.plan import Buffer, Plan
@@ -11,6 +11,8 @@ class Turn(NamedTuple):
     interleaved: bool
     """Pairs are neighbours, not one from each half."""
     transposed: bool = False
+    alternating: bool = False
+    """Both elements of an interleaved pair take its first cosine and its second sine."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ def head_axis(cos_dims: int, unsqueeze_dim: int) -> int:
 
 
 def arrange(plan: Plan, inputs: list[Buffer], outputs: list[Buffer], turn: Turn) -> Rope:
-    """`inputs` are q, k, cos and sin, where q and k have at most four dimensions."""
-    q, k, cos, sin = (plan.unit_stride(buffer) for buffer in inputs)
+    """`inputs` are q, k, cos and sin, and have at most four dimensions. An absent k gets no heads."""
+    q, *keys, cos, sin = (plan.unit_stride(buffer) for buffer in inputs)
     heads = head_axis(len(cos.shape), turn.unsqueeze_dim)
     outer, inner = (axis for axis in (-4, -3, -2) if axis != heads)
 
@@ -74,6 +76,7 @@ def arrange(plan: Plan, inputs: list[Buffer], outputs: list[Buffer], turn: Turn)
     def rotation(source: Buffer, target: Buffer) -> Rotation:
         return Rotation(tensor(source), tensor(target), size(source, heads), source.shape[-1])
 
-    rotations = rotation(q, outputs[0]), rotation(k, outputs[1])
+    first = rotation(q, outputs[0])
+    rotations = first, rotation(keys[0], outputs[1]) if keys else replace(first, heads=0)
     tokens = size(q, outer), size(q, inner)
     return Rope(*tokens, cos.shape[-1], turn, *rotations, table(cos), table(sin))

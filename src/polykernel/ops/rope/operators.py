@@ -1,5 +1,6 @@
 """The rope operator. It is linear in q and k, so backward is the same kernel and saves only the tables."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -31,7 +32,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, int
         empty_heads(x, is_swapped(x) and cos.shape[-1] == x.shape[-1], torch.promote_types(x.dtype, dtype))
         for x in (q, k)
     )
-    _rotate([q, k, cos, sin], [new_q, new_k], Turn(unsqueeze_dim, interleaved))
+    launch_rotation([q, k, cos, sin], [new_q, new_k], Turn(unsqueeze_dim, interleaved))
     return new_q, new_k
 
 
@@ -39,8 +40,14 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, int
 def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool) -> None:
     check_tensor("q", q, min_dims=2)
     check_tensor("k", k, like=q, min_dims=2)
-    check_tensor("cos", cos, like=q, min_dims=1)
-    check_tensor("sin", sin, like=q)
+    check_tables(q, cos, sin, unsqueeze_dim, interleaved)
+    check_tables_fit("q", q.shape, cos, unsqueeze_dim)
+    check_tables_fit("k", k.shape, cos, unsqueeze_dim)
+
+
+def check_tables(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool) -> None:
+    check_tensor("cos", cos, like=x, min_dims=1)
+    check_tensor("sin", sin, like=x)
     check_shape("sin", sin, cos.shape, "like cos")
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be a bool; got {type(interleaved).__name__}")
@@ -51,8 +58,6 @@ def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: in
         )
     if cos.shape[-1] % 2:
         raise ValueError(f"cos must have an even last dimension; got shape {tuple(cos.shape)}")
-    _check_tables_fit("q", q, cos, unsqueeze_dim)
-    _check_tables_fit("k", k, cos, unsqueeze_dim)
 
 
 @rope.accepts
@@ -127,12 +132,12 @@ def _rope_backward(
 ) -> list[Tensor]:
     # Each gradient takes its input's order, so that undoing the model's transpose copies nothing.
     gradients = [empty_heads(grad_q, q_swapped, q_dtype), empty_heads(grad_k, k_swapped, k_dtype)]
-    _rotate([grad_q, grad_k, cos, sin], gradients, Turn(unsqueeze_dim, interleaved, transposed=True))
+    launch_rotation([grad_q, grad_k, cos, sin], gradients, Turn(unsqueeze_dim, interleaved, transposed=True))
     return gradients
 
 
 @planned
-def _rotate(plan: Plan, inputs: list[Buffer], outputs: list[Buffer], turn: Turn) -> None:
+def launch_rotation(plan: Plan, inputs: list[Buffer], outputs: list[Buffer], turn: Turn) -> None:
     plan.kernels(__package__).rotate(plan, arrange(plan, inputs, outputs, turn))
 
 
@@ -154,12 +159,12 @@ def empty_heads(like: Tensor, swapped: bool, dtype: torch.dtype) -> Tensor:
     return torch.empty_permuted(like.shape, order, dtype=dtype, device=like.device)
 
 
-def _check_tables_fit(name: str, x: Tensor, cos: Tensor, unsqueeze_dim: int) -> None:
+def check_tables_fit(name: str, heads: Sequence[int], cos: Tensor, unsqueeze_dim: int) -> None:
     shape = list(cos.shape)
     shape.insert(len(shape) + 1 + head_axis(cos.dim(), unsqueeze_dim), 1)
-    leading = zip(shape[-2::-1], x.shape[-2::-1], strict=False)
-    if len(shape) > x.dim() or shape[-1] > x.shape[-1] or any(a != 1 and a != b for a, b in leading):
+    leading = zip(shape[-2::-1], heads[-2::-1], strict=False)
+    if len(shape) > len(heads) or shape[-1] > heads[-1] or any(a != 1 and a != b for a, b in leading):
         raise ValueError(
             f"cos, of shape {tuple(shape)} after unsqueeze_dim={unsqueeze_dim}, must broadcast to {name}, "
-            f"of shape {tuple(x.shape)}, and be no wider than its heads"
+            f"of shape {tuple(heads)}, and be no wider than its heads"
         )

@@ -11,6 +11,22 @@ def rope(
     return rotate(q, cos, sin, interleaved), rotate(k, cos, sin, interleaved)
 
 
+def rope_one(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+    alternating: bool = False,
+    *,
+    transposed: bool = False,
+) -> Tensor:
+    if alternating:
+        cos, sin = (torch.stack((each, each), dim=-1).flatten(-2) for each in (cos[..., ::2], sin[..., 1::2]))
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return rotate(x, cos, sin, interleaved, transposed=transposed).to(x.dtype)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *, transposed: bool = False) -> Tensor:
     """One tensor's rotation, or its transpose, which is its backward."""
     rotary = cos.shape[-1]

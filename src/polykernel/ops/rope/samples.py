@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._samples import Entry, Maker, Sample, Workload, tensors
-from . import reference, rope
+from . import reference, rope, rope_one
 
 Sizes = tuple[int, ...]
 
@@ -45,6 +45,32 @@ def _samples(make: Maker) -> Iterator[Sample]:
     yield Sample("tables without a batch", attention(make, 2, 3, (2, 1), 16, (3, 16)), {"unsqueeze_dim": 0})
 
 
+def _samples_of_one(make: Maker) -> Iterator[Sample]:
+    def sample(label: str, x: Tensor, table: Sizes, dtype: Any = None, **options: Any) -> Sample:
+        return Sample(label, (x, make(*table, dtype=dtype), make(*table, dtype=dtype)), options)
+
+    tokens_first = {"unsqueeze_dim": 2, "interleaved": True}
+    yield sample("tokens first", make(2, 2, 3, 32), (1, 2, 32), **tokens_first)
+    yield sample(
+        "alternating", make(1, 2, 3, 48), (1, 2, 48), torch.float32, alternating=True, **tokens_first
+    )
+    yield sample("alternating, partial", make(2, 1, 3, 40), (2, 1, 20), alternating=True, **tokens_first)
+    yield sample("transposed", make(2, 2, 3, 16).transpose(1, 2), (2, 2, 16), torch.float32)
+    yield sample("no batch", make.padded(2, 3, 16, before=1), (2, 16))
+    yield sample("no tokens", make(2, 3, 0, 16), (1, 0, 16))
+
+
+def _workload_of_one(tokens: int, heads: int, alternating: bool = False) -> list[Workload]:
+    def build(make: Maker) -> Sample:
+        tables = [make(1, tokens, 128, dtype=torch.float32) for _ in range(2)]
+        options = {"unsqueeze_dim": 2, "interleaved": True, "alternating": alternating}
+        return Sample("", (make(1, tokens, heads, 128), *tables), options)
+
+    moved, table_bytes = 2 * tokens * heads * 128, 2 * tokens * 128 * 4
+    shape = f"{tokens} x {heads} x 128{', alternating' if alternating else ''}"
+    return [Workload(shape, build, moved, moved, constants=2, fixed_bytes=table_bytes)]
+
+
 def _workload(batch: int, length: int, heads: tuple[int, int], size: int, share: int = 1) -> list[Workload]:
     def build(make: Maker) -> Sample:
         q, k, angles, _ = attention(make, batch, length, heads, size, (1, length, size // share // 2))
@@ -68,4 +94,14 @@ _WORKLOADS["models"] += [
 ]
 _MANY_TILES = tensors((1, 2, 3, 16), (1, 1, 3, 16), (1, 3, 16), (1, 3, 16))
 
-ENTRIES = (Entry(rope, reference.rope, _samples, _WORKLOADS, awkward="partial", many_tiles=_MANY_TILES),)
+_WORKLOADS_OF_ONE = {
+    "gpu": _workload_of_one(32768, 40, alternating=True),
+    "models": _workload_of_one(4608, 24),
+    "cpu": _workload_of_one(512, 24),
+    "token": _workload_of_one(1, 24),
+}
+
+ENTRIES = (
+    Entry(rope, reference.rope, _samples, _WORKLOADS, awkward="partial", many_tiles=_MANY_TILES),
+    Entry(rope_one, reference.rope_one, _samples_of_one, _WORKLOADS_OF_ONE),
+)

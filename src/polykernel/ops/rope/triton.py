@@ -43,6 +43,7 @@ def rotate(plan: Plan, work: Rope) -> None:
         PAIRS=tile.cols // 2,
         INTERLEAVED=work.turn.interleaved,
         TRANSPOSED=work.turn.transposed,
+        ALTERNATING=work.turn.alternating,
         VECTOR=vector,
         LOOPS=chip.caps_grid or tokens > chip.most_programs,
     )

@@ -68,12 +68,15 @@ def _rotate(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    ALTERNATING: tl.constexpr,
 ) -> None:
     """All heads of one token of one tensor."""
     one = tl.full((1, 1), 1, tl.int1)
     for pair in range(0, ROTARY // 2, PAIRS):
         c1, c2 = load_pairs(cos, 0, 0, one, pair, ROTARY, PAIRS, INTERLEAVED)
         s1, s2 = load_pairs(sin, 0, 0, one, pair, ROTARY, PAIRS, INTERLEAVED)
+        if ALTERNATING:
+            c2, s1 = c1, s2
         if TRANSPOSED:
             s1, s2 = -s2, -s1
         for first in range(0, HEADS, ROWS):
@@ -125,6 +128,7 @@ def rope_kernel(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    ALTERNATING: tl.constexpr,
     VECTOR: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
@@ -148,19 +152,22 @@ def rope_kernel(
             PAIRS,
             INTERLEAVED,
             TRANSPOSED,
+            ALTERNATING,
         )
-        _rotate(
-            k + (outer * k_outer + inner * k_inner) * VECTOR,
-            k_out + (outer * k_out_outer + inner * k_out_inner) * VECTOR,
-            tl.cast(k_head, tl.int64) * VECTOR,
-            tl.cast(k_out_head, tl.int64) * VECTOR,
-            token_cos,
-            token_sin,
-            K_HEADS,
-            K_SIZE,
-            ROWS,
-            ROTARY,
-            PAIRS,
-            INTERLEAVED,
-            TRANSPOSED,
-        )
+        if K_HEADS > 0:
+            _rotate(
+                k + (outer * k_outer + inner * k_inner) * VECTOR,
+                k_out + (outer * k_out_outer + inner * k_out_inner) * VECTOR,
+                tl.cast(k_head, tl.int64) * VECTOR,
+                tl.cast(k_out_head, tl.int64) * VECTOR,
+                token_cos,
+                token_sin,
+                K_HEADS,
+                K_SIZE,
+                ROWS,
+                ROTARY,
+                PAIRS,
+                INTERLEAVED,
+                TRANSPOSED,
+                ALTERNATING,
+            )
