@@ -81,7 +81,7 @@ def shadowed_name(self, x, F=torch):
         (in_steps, "swiglu"),
         (packed, "silu_and_mul"),
         (packed_gate_last, "mul_and_silu"),
-        (packed_gelu_last, "geglu"),
+        (packed_gelu_last, "mul_and_gelu"),
         (packed_by_batch, "swiglu"),
         (unequal_parts, None),
         (activation_used_twice, None),

@@ -1,6 +1,9 @@
 """Matching a trace to an elementwise activation."""
 
+from dataclasses import replace
+
 import torch
+from torch import nn
 
 from ..ops.activation import reference
 from .algebra import symbol
@@ -15,12 +18,13 @@ _OPERATORS = {
     gelu(_X).key(): "gelu",
     gelu(_X, "tanh").key(): "gelu_tanh",
     (_X * (_X * 1.702).through("sigmoid")).key(): "gelu_quick",
+    (_X.through("relu") ** 2).key(): "relu_squared",
 }
 
 
 def match_activation(probe: Probe, trace: Trace) -> Activation:
     if trace.key not in _OPERATORS:
-        raise Refusal("it matches no known formula")
+        raise Refusal("it uses relu" if trace.single_call() == "relu" else "it matches no known formula")
     operator = _OPERATORS[trace.key]
     function = getattr(reference, operator)
     for dtype in DTYPES:
@@ -37,3 +41,9 @@ def match_activation(probe: Probe, trace: Trace) -> Activation:
         widens=trace.widens,
         follows_strides=trace.follows_strides(),
     )
+
+
+def match_method(module: nn.Module, name: str) -> Activation:
+    """What `module.<name>(x)` computes. The facts are the module's."""
+    probe = Probe(module, lambda self, x: getattr(self, name)(x), width=None)
+    return replace(match_activation(probe, probe.trace()), **probe.reads.facts(module))

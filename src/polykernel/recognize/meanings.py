@@ -46,6 +46,7 @@ _ELEMENTWISE: dict[str, Callable[..., Expression]] = {
     "tanh": lambda x: x.through("tanh"),
     "erf": lambda x: x.through("erf"),
     "sigmoid": lambda x: x.through("sigmoid"),
+    "relu": lambda x, inplace=False: x.through("relu"),
     "silu": silu,
     "gelu": gelu,
 }

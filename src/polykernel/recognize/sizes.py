@@ -38,6 +38,9 @@ class _Symbolic:
 class Size(_Symbolic, torch.SymInt):  # type: ignore[misc]
     """The length of a dimension that may differ from call to call."""
 
+    # Whether the code may test that it equals another such, as an assertion does.
+    is_comparable = False
+
 
 class _Ratio(_Symbolic, torch.SymFloat):  # type: ignore[misc]
     """A float computed from a Size."""
@@ -102,6 +105,15 @@ def _arithmetic(name: str, reflected: bool) -> Callable[..., Any]:
     return method
 
 
+def _is_equal(this: Any, other: Any) -> bool:
+    """Sizes that differ end the sample, so that only sizes which are equal on every sample get through."""
+    if not (type(other) is Size and this.is_comparable and other.is_comparable):
+        _refuse()
+    if plain(this) != plain(other):
+        raise SampleError(DEPENDS_ON_SHAPE)
+    return True
+
+
 _KEPT = {"__init__", "__new__", "__class__", "__getattribute__", "__setattr__", "__init_subclass__"}
 _REFUSED = {"__index__", "__int__", "__float__", "__format__", "__round__", "__divmod__", "__rdivmod__"}
 for _number in (Size, _Ratio):
@@ -116,3 +128,5 @@ for _number in (Size, _Ratio):
         setattr(_number, f"__{_name}__", _arithmetic(_name, reflected=False))
         setattr(_number, f"__r{_name}__", _arithmetic(_name, reflected=True))
     setattr(_number, "__neg__", lambda size: size * -1)  # noqa: B010
+setattr(Size, "__eq__", _is_equal)  # noqa: B010
+setattr(Size, "__ne__", lambda this, other: not _is_equal(this, other))  # noqa: B010

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper
+from itertools import takewhile
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ...recognize import Formula, Recognizer
 from ...recognize.routes import guard_of
-from ..calls import as_attribute, definition_of, replayed
+from ..calls import as_attribute, count_fallback, definition_of, replayed
 from ..decorators import redecorated, wrapper_chain
 from ..marks import function_behind
 from .fusion import Finding, Fusion, Helper, Scope, Wrapper
@@ -26,6 +27,7 @@ from .rules import RULES
 
 _HELPER_DEPTH = 3
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", __name__.partition(".")[0])
+_OTHER_OBJECT = "its {} has other code than at kernelize"
 
 
 def examine_forward(
@@ -70,13 +72,16 @@ def _examine(scope: Scope) -> Iterator[Finding]:
 
 
 def _helper_scope(scope: Scope, call: Node, callee: Node) -> Scope | None:
-    """If `callee` is a method of the module, or a function of the model's own code."""
+    """For the module's method, a function of the model's own, or an object that gets the module."""
     found = (inherited := _inherited(scope, callee)) or scope.method(callee)
     is_method, found = isinstance(found, FunctionType), found or scope.resolve(callee)
     is_bound = is_method or isinstance(found, classmethod)
     found = found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
     holder = found if isinstance(found, nn.Module) and calls_a_hook(function_behind(found)) else None
     found = found if holder is None else function_behind(holder)
+    is_given_module = callee is call.callee and any(scope.path(each) == () for each in call.arguments)
+    if is_of_object := is_given_module and callable(found) and not isinstance(found, FunctionType):
+        found, is_bound = inspect.getattr_static(type(found), "__call__"), True
     if not isinstance(found, FunctionType) or callee.users != [call]:
         return None
     function = inspect.unwrap(found)
@@ -90,12 +95,13 @@ def _helper_scope(scope: Scope, call: Node, callee: Node) -> Scope | None:
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     if not (names if is_method else callee is call.callee and function is found):
         return None
-    given = [*zip(names[is_bound:], call.args, strict=False), *call.keywords.items()]
-    if callee is not call.callee or any(each.op == "starred" for each in call.args):
+    positional = takewhile(lambda each: each.op != "starred", call.args)
+    given = [*zip(names[is_bound:], positional, strict=False), *call.keywords.items()]
+    if callee is not call.callee:
         given = []
     parameters = {name: path for name, value in given if (path := scope.path(value)) is not None}
     parameters |= {names[0]: ()} if is_method else {}
-    way = *scope.helpers, Helper(callee, found, graph, is_method, is_bound, holder)
+    way = *scope.helpers, Helper(callee, found, graph, is_method, is_bound, holder, is_of_object)
     return replace(scope, function=function, graph=graph, parameters=parameters, helpers=way, claimed=set())
 
 
@@ -130,13 +136,14 @@ def _rewritten(function: Any, fusions: Sequence[Fusion], way: tuple[Helper, ...]
             inner.setdefault(fusion.helpers[len(way)], []).append(fusion)
     for helper, inside in inner.items():
         rewritten = _rewritten(helper.function, inside, (*way, helper))
-        patch.replace(helper.node, f"{patch.name(_switch(helper, rewritten))}(MODULE, ORIGINAL)")
+        switch = (_object_switch if helper.is_of_object else _switch)(helper, rewritten)
+        patch.replace(helper.node, f"{patch.name(switch)}(MODULE, ORIGINAL)")
     source = replace(graph.source, tree=patch.finish(graph.source.tree, is_method))
     return rebuild(function, source, patch.values)
 
 
 def _switch(helper: Helper, rewritten: Callable[..., Any]) -> Callable[..., Any]:
-    node, function, _, is_method, is_bound, holder = helper
+    node, function, _, is_method, is_bound, holder, _ = helper
     definition, is_inherited = as_attribute(guard_of(definition_of(function))), not node.name
 
     def switch(module: Any, callee: Any) -> Any:
@@ -151,5 +158,21 @@ def _switch(helper: Helper, rewritten: Callable[..., Any]) -> Callable[..., Any]
             return callee
         bound = bind(rewritten, module)
         return bound if is_bound is is_method else bind(bound, callee.__self__)
+
+    return switch
+
+
+def _object_switch(helper: Helper, rewritten: Callable[..., Any]) -> Callable[..., Any]:
+    function, reason = helper.function, _OTHER_OBJECT.format(helper.node.name[-1])
+    definition = as_attribute(guard_of(definition_of(function)))
+
+    def switch(module: Any, callee: Any) -> Any:
+        """Any object of a class with that `__call__` will do."""
+        if replayed(module, "object", type(callee).__call__ is function and definition.holds):
+            return partial(rewritten, module, callee)
+        for outcome in module._polykernel.outcomes:
+            if outcome.replaced:
+                count_fallback(module, outcome.kind, reason)
+        return callee
 
     return switch

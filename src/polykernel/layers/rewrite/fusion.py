@@ -30,6 +30,7 @@ class Helper(NamedTuple):
     is_method: bool  # Of the module.
     is_bound: bool  # To the module or to a class.
     holder: nn.Module | None  # That `kernels` has made of the function.
+    is_of_object: bool = False  # The `__call__` of what `node` names, such as an attention processor.
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from ..linear.groups import is_adapted, is_projection
 from ..linear.tiles import tile_for
 from ..linears import linear_parameters, may_inline
 from ..overwritten import saving_copies
+from .activation import CHANGED, method_activation, still_computes
 from .effects import between, makers, overwrites, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node, Path, other_use, paths_to
@@ -44,7 +45,7 @@ class GatedMul(Fusion):
     ops = ("mul", "barrier")
 
     path: Path  # From the call of the activation.
-    function: tuple[Callable[..., Any], Activation] | None  # Unless that is a submodule.
+    function: tuple[Any, Activation] | None  # Unless that is a submodule. A method has None for itself.
     crossed: tuple[str, ...] | None  # The layers that now run before it. None if there is a barrier.
     makers: tuple[str, ...] | None  # Of the gate.
     overwritten: tuple[str, ...]  # The makers of `up`, if the multiplication is in place on it.
@@ -90,7 +91,7 @@ class GatedMul(Fusion):
         gate_makers = makers(scope, call.args[0], (call, node))
         function = None if is_module else (callee, found)
         down = _projection(node, scope)
-        layers = _layers(scope, node, call, up, down) if down else ()
+        layers = _layers(scope, node, call, up, down) if down and callee is not None else ()
         fusion = cls(node, path, function, crossed, gate_makers, overwritten, split, down, layers)
         child, note = scope.attribute(call.callee) if is_module else None, "fused into the gated product"
         return Finding(KIND, fusion, child=child, note=note, is_whole_forward=fusion._is_plain_mlp(scope))
@@ -179,8 +180,8 @@ class GatedMul(Fusion):
                     why = found if isinstance(found, str) else "it has no gated kernel"
                     count_fallback(module, KIND, f"its activation is called, as {why}")
                     return callee(gate)
-            elif not is_still(callee, function, formula):
-                count_fallback(module, KIND, "its activation has changed since kernelize")
+            elif not still_computes(module, callee, function, formula):
+                count_fallback(module, KIND, CHANGED)
                 return callee(gate, **options)
             if crossed != ():  # The compiler drops a needless copy.
                 is_safe = not is_dynamo_compiling() and (
@@ -271,6 +272,8 @@ def _activation(call: Node, callee: Any, scope: Scope) -> Any:
         is_likely = scope.path(call.callee) is not None or _is_activation_name(callee.__name__, scope)
         return found if is_likely or not isinstance(found, Unrecognized) else None
     is_likely = callee is None and _is_activation_name(ast.unparse(call.syntax.func), scope)
+    if (found := method_activation(call, scope)) and (is_likely or isinstance(found, Activation)):
+        return found
     return Unrecognized("it is neither a submodule nor a global function") if is_likely else None
 
 

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from ..._compat.modules import children
 from ...ops.normed_rope import Options, rms_norm_rope
-from ...recognize import rotate
+from ...recognize import Rope, rotate
 from ..built_in import fusable_formula, is_still, norm_arguments
 from ..calls import count_call, replayed
 from ..overwritten import saving_copies
@@ -21,7 +21,7 @@ from .operations import TRANSPOSES, VIEWS
 from .patch import Deferred, Patch, compute
 from .rope import RopeCall, heads_axis_of
 
-_NOTE = "fused with the norms of its queries and keys"
+NOTE = "fused with the norms of its queries and keys"
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class NormedRope(Fusion):
         found = RopeCall.match(node, scope) if node in scope.claimed else None
         if found is None or not isinstance(rotation := found.fusion, RopeCall):
             return None
+        if is_for_one(rotation):
+            return None
         heads = node.arguments[: rotation.rope.rotated]
         normed = [[p for p in paths_to(x, VIEWS) if scope.child_of_kind(p[0], "rms_norm")] for x in heads]
         if not all(normed):
@@ -47,6 +49,7 @@ class NormedRope(Fusion):
         calls = [path[0] for path in paths]
         crossing = between(scope, calls[0].index + 1, node, own=calls)
         norms = [scope.formulas[scope.resolve(call.callee)] for call in calls]
+        rope = rotation.rope
         if not all(map(_keeps_rows, paths)):
             reason = "they are reshaped or cut after the norms"
         elif other := next(filter(None, (other_use(path, node) for path in paths)), None):
@@ -55,17 +58,17 @@ class NormedRope(Fusion):
             reason = "one norm may run without the other"
         elif not all(getattr(norm, "weight", None) for norm in norms):
             reason = "they have no weights"
-        elif rotation.rope.separates or rotation.rope.trailing or rotation.rope.table_forms:
+        elif rope.separates or rope.trailing or rope.table_forms or _has_other_tables(rope):
             reason = "the kernel does not have its rotary layout"
         else:
             reason = crossing.reason
         if reason:
-            return Finding(None, reason=reason, note=_NOTE, beside=("rope",))
+            return Finding(None, reason=reason, note=NOTE, beside=("rope",))
         sources: list[Any] = [makers(scope, call.args[0], calls) for call in calls]
         names = tuple(str(scope.attribute(call.callee)) for call in calls)
         all_makers = None if None in sources else sum(sources, ())
         fusion = cls(node, rotation, tuple(paths), names, crossing.layers, all_makers)
-        return Finding(None, fusion, note=_NOTE, beside=("rope",))
+        return Finding(None, fusion, note=NOTE, beside=("rope",))
 
     @property
     def claims(self) -> Collection[Node]:
@@ -103,13 +106,23 @@ class NormedRope(Fusion):
             return rotate(operator, rope, axis, (x, cos, sin) if k is q else (x, y, cos, sin))
 
         def rotation(module: Any, callee: Any, *tensors: Any) -> Any:
-            q, k = tensors[0], tensors[-3]
-            may_fuse = type(q) is type(k) is Deferred and is_still(callee, expected, rope)
+            q, k = tensors[0], tensors[rope.rotated - 1]
+            may_fuse = len(tensors) == rope.rotated + 2 and type(q) is type(k) is Deferred
+            may_fuse = may_fuse and is_still(callee, expected, rope)
             if may_fuse and (result := fused(module, q, k, tensors[-2], tensors[-1])) is not None:
                 return result
             return unfused(module, callee, *[compute(each) for each in tensors])
 
         return rotation
+
+
+def is_for_one(rotation: RopeCall) -> bool:
+    """Whether the call is `JoinedRope`'s."""
+    return rotation.rope.rotated == 1 and bool(rotation.rope.table_forms or _has_other_tables(rotation.rope))
+
+
+def _has_other_tables(rope: Rope) -> bool:
+    return rope.packing != "apart" or rope.tables == "alternating"
 
 
 def fusable_norms(layers: Iterable[Any]) -> list[tuple[Any, Any]] | None:

@@ -43,6 +43,8 @@ class Qkv(Fusion):
         found = RopeCall.match(node, scope) if node in scope.claimed else None
         if found is None or not isinstance(rotation := found.fusion, RopeCall) or not rotation.is_plain:
             return None
+        if len(node.args) < 4:  # The tables come with a star.
+            return None
         q, k, (cos, sin) = _path(node, 0, scope), _path(node, 1, scope), node.args[2:4]
         if not q or len(q) != len(k) or q[1].args[1] is not k[1].args[1] or cos.args != sin.args:
             return None
@@ -101,6 +103,8 @@ def _fit(x: Tensor, shape: Any, tables: Any, parameters: list[Any]) -> bool:
     if not (type(shape) is type(tables) is tuple and [*map(type, tables)] == [Tensor, Tensor]):
         return False
     (cos, sin), (batch, *tokens, _), size = tables, x.shape, tables[0].shape[-1]
+    if not x.device == cos.device == sin.device:
+        return False
     if cos.requires_grad or sin.requires_grad or cos.dtype != sin.dtype or size % 2 or size > WIDEST_HEAD:
         return False
     if (dtype := autocast_dtype(x)) and any(t is not None and t.dtype != dtype for t in (x, *parameters)):

@@ -1,7 +1,8 @@
 """A call of a function that applies rotary position embedding: `apply_rotary(q, k, cos, sin)`."""
 
+import ast
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -10,21 +11,28 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from ... import ops
+from ...ops.rope import rope_one
 from ...recognize import Rope, Unrecognized, rotate, standard_table
+from ...recognize.rotation import unpacked
 from ..built_in import is_unchanged
 from ..calls import count_call, count_fallback, is_ordinary, replayed
 from ..marks import function_behind
+from ..overwritten import saving_copies
 from .effects import has_hooks_inside
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .lift import global_value
+from .local_functions import imported_function, nested_function
 from .patch import Patch
 
 _UNUSUAL = "its arguments are not the q, k, cos and sin that the mapped kernel expects"
-_OTHER_ARGUMENTS = Unrecognized("it is not called with one or two tensors, two tables and constants")
+_OTHER_ARGUMENTS = Unrecognized("it is not called with one or two tensors, its tables and constants")
 _CHANGED = "its rotary function has changed since kernelize"
 _HOOKED = "a layer inside it has a hook"
 _UNCONFIRMED = "its tensors' shapes or dtypes were not confirmed"
+
+# A layout, with its tables' axis for heads and their rank if those are not the operator's.
+Form = tuple[Rope, int, int]
 
 
 @dataclass(frozen=True)
@@ -33,19 +41,25 @@ class RopeCall(Fusion):
 
     function: Any
     rope: Rope
+    is_nested: bool = False  # Each call then makes the function anew, from the same code.
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
-        if not inspect.isfunction(function := function_behind(callee := scope.resolve(node.callee))):
+        nested = nested_function(node, scope)
+        callee = nested or imported_function(node, scope) or scope.resolve(node.callee)
+        if not inspect.isfunction(function := function_behind(callee)):
             return None
         names, extra, options = _arguments(node)
         found: Rope | Unrecognized = _OTHER_ARGUMENTS
-        if len(names) in (3, 4):
+        if len(names) in (2, 3, 4):
             found = scope.recognizer.rope(function, extra, options, tuple(names.values()))
         if isinstance(found, Rope):
             mapped = function if found.is_standard() and not any(names.values()) else None
-            return Finding("rope", cls(node, callee, found), function=mapped, why_not_mapped=_UNUSUAL)
-        name = node.callee.name[-1] if node.callee else ""  # It only decides whether to report a refusal.
+            fusion = cls(node, callee, found, nested is not None)
+            return Finding("rope", fusion, function=mapped, why_not_mapped=_UNUSUAL)
+        name = ast.unparse(node.syntax.func).rpartition(".")[
+            2
+        ]  # It only decides whether to report a refusal.
         return Finding("rope", reason=f"{name}: {found.reason}") if _is_rotary_name(name) else None
 
     @classmethod
@@ -56,7 +70,7 @@ class RopeCall(Fusion):
                 yield Finding("rope", reason=reason)
 
     def rewrite(self, patch: Patch, rotation: Callable[..., Any] | None = None) -> None:
-        tensors = ", ".join(f"ARG{index}" for index in _arguments(self.node)[0])
+        tensors = ", ".join(f"ARG{index}" for index in _arguments(self.node)[0] if index >= 0)
         patch.replace(self.node, f"{patch.name(rotation or self.rotation())}(MODULE, CALLEE, {tensors})")
 
     @property
@@ -69,15 +83,15 @@ class RopeCall(Fusion):
         """`rotate(module, callee, *tensors)`."""
         expected, rope, (places, extra, options) = self.function, self.rope, _arguments(self.node)
         names: list[Any] = list(places.values())
-        positional, is_plain = names.count(None), self.is_plain
-        forms = [(replace(rope, layouts=((4, axis),)), axis, rank) for axis, rank in rope.table_forms]
+        names = names[names.count(None) :]
+        is_plain, is_nested, forms = self.is_plain, self.is_nested, forms_of(rope)
         mapped, label = self.kernel.layer.forward if self.kernel else None, str(self.kernel)
         # One autograd node rotates both. If only one reaches the loss, the other's hooks get None.
-        joins = mapped is None and len(names) == 4
+        joins = mapped is None and rope.rotated == 2
 
         def rotation(module: Any, callee: Any, *tensors: Any) -> Any:
             kind = "rope" if mapped is None or is_compiling() else _mapped_kind(module, label)
-            reason = None if callee is expected and is_unchanged(None, rope) else _CHANGED
+            reason = None if (is_nested or callee is expected) and is_unchanged(None, rope) else _CHANGED
             if is_grad_enabled():
                 reason = _HOOKED if joins and not reason and has_hooks_inside(module) else reason
                 reason = replayed(module, "rope", reason)
@@ -87,20 +101,30 @@ class RopeCall(Fusion):
                 count_call(module, kind)
                 return mapped(module, *tensors, *extra, **options)
             elif is_plain:
-                if (heads_axis := heads_axis_of(rope, *tensors)) is not None:
+                if len(tensors) == 4 and (heads_axis := heads_axis_of(rope, *tensors)) is not None:
                     count_call(module, kind, tensors[0])
                     return ops.rope(*tensors, unsqueeze_dim=heads_axis, interleaved=rope.interleaved)
-            elif (result := _adapted(module, forms or [(rope, 0, 0)], tensors)) is not None:
-                return result
+            elif (found := fitting(forms, tensors)) is not None:
+                count_call(module, kind, tensors[0])
+                return rotate(ops.rope, *found, _rope_one)
             count_fallback(module, kind, reason or _UNCONFIRMED)
-            named = dict(zip(names[positional:], tensors[positional:], strict=True))
+            positional = len(tensors) - len(names)
+            named = dict(zip(names, tensors[positional:], strict=True))
             return callee(*tensors[:positional], *extra, **named, **options)
 
         return rotation
 
 
 def _arguments(call: Node) -> tuple[dict[int, str | None], tuple[Any, ...], dict[str, Any]]:
-    """The keywords of the operands that may be tensors, by their place; and the constants."""
+    """The keywords of the operands that may be tensors, by their place; and the constants.
+
+    A last `*tables` counts for two, and the second has the place -1.
+    """
+    are_constant = all(each.op == "constant" for each in call.keywords.values())
+    if are_constant and [type(each.syntax) for each in call.args[1:][-1:]] == [ast.Starred]:
+        if any(each.op in ("constant", "starred") for each in call.args[:-1]):
+            return {}, (), {}
+        return dict.fromkeys((*range(len(call.args)), -1)), (), {k: v.value for k, v in call.keywords.items()}
     count = len(list(takewhile(lambda each: each.op not in ("constant", "starred"), call.args)))
     if any(each.op != "constant" for each in call.args[count:]):
         return {}, (), {}
@@ -123,8 +147,25 @@ def _mapped_kind(module: Any, label: str) -> str:
     return next((each.kind for each in module._polykernel.outcomes if each.reason == label), "rope")
 
 
-def _adapted(module: Any, forms: list[tuple[Rope, int, int]], tensors: tuple[Any, ...]) -> Any:
-    """The result by the first form that fits. Each comes with its tables' axis for heads, and their rank."""
+def _rope_one(x: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> Tensor:
+    """For learned tables it saves `x`, which the function's caller may overwrite with the result."""
+    if cos.requires_grad or sin.requires_grad:
+        return saving_copies(None, rope_one, (x,), cos, sin, *options)
+    return rope_one(x, cos, sin, *options)
+
+
+def forms_of(rope: Rope) -> list[Form]:
+    forms = [(replace(rope, layouts=((4, axis),)), axis, rank) for axis, rank in rope.table_forms]
+    return [*forms, (rope, 0, 0)] if rope.layouts else forms
+
+
+def fitting(forms: list[Form], arguments: Sequence[Any], shape: Any = None) -> tuple[Rope, int, Any] | None:
+    """The first form that fits the function's arguments, with the axis of the heads and the tensors.
+
+    `shape` is that of the heads, if the tensor in their place is only a part of them.
+    """
+    if (tensors := unpacked(forms[0][0], arguments)) is None:
+        return None
     for form, axis, rank in forms:
         *heads, cos, sin = tensors
         if rank:
@@ -132,14 +173,13 @@ def _adapted(module: Any, forms: list[tuple[Rope, int, int]], tensors: tuple[Any
             if len(tables) < 2 or (rank != 2 and not cos.shape[axis] == sin.shape[axis] == 1):
                 continue
             cos, sin = standard_table(cos, axis), standard_table(sin, axis)
-        heads_axis = heads_axis_of(form, heads[0], heads[-1], cos, sin)
+        heads_axis = heads_axis_of(form, heads[0], heads[-1], cos, sin, shape)
         if heads_axis is not None and heads[0].shape[heads_axis]:
-            count_call(module, "rope", heads[0])
-            return rotate(ops.rope, form, heads_axis, (*heads, cos, sin))
+            return form, heads_axis, (*heads, cos, sin)
     return None
 
 
-def heads_axis_of(rope: Rope, q: Any, k: Any, cos: Any, sin: Any) -> int | None:
+def heads_axis_of(rope: Rope, q: Any, k: Any, cos: Any, sin: Any, shape: Any = None) -> int | None:
     """The operator's `unsqueeze_dim`, or None for tensors unlike those that the function was confirmed on."""
     is_plain = type(q) is type(k) is type(cos) is type(sin) is Tensor
     if not (is_plain or (is_ordinary(q) and is_ordinary(k) and is_ordinary(cos) and is_ordinary(sin))):
@@ -147,7 +187,9 @@ def heads_axis_of(rope: Rope, q: Any, k: Any, cos: Any, sin: Any) -> int | None:
     dtypes = (q.dtype, cos.dtype)
     if dtypes != (k.dtype, sin.dtype) or dtypes not in rope.dtypes or q.is_nested:
         return None
-    q_shape, k_shape, table = q.shape, k.shape, cos.shape
+    if not q.device == k.device == cos.device == sin.device:  # The function may move them.
+        return None
+    q_shape, k_shape, table = shape or q.shape, shape or k.shape, cos.shape
     for dimensions, heads_axis in rope.layouts:
         if len(q_shape) == len(k_shape) == len(table) + 1 == dimensions and sin.shape == table:
             rotary, size, positions = table[-1], q_shape[-1], 3 - heads_axis if dimensions == 4 else 0

@@ -48,7 +48,8 @@ class SharedInput(Fusion):
         crossed = (call for call in scope.claimed if node.index < call.index < calls[-1].index)
         found = (RopeCall.match(call, scope) for call in sorted(crossed, key=lambda call: call.index))
         rotations = [each.fusion for each in found if each and isinstance(each.fusion, RopeCall)]
-        rotations = [each for each in rotations if each.node.callee and scope.path(each.node.callee) is None]
+        rotations = [each for each in rotations if each.node.callee and each.node.callee.name]
+        rotations = [each for each in rotations if scope.path(each.node.callee) is None]
         own = [*calls, *(each.node for each in rotations)]
         while (crossing := between(scope, node.index, calls[-1], own)).barriers:
             if len(calls := calls[:-1]) < 2:
