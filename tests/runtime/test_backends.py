@@ -53,7 +53,7 @@ def test_use_backend_nests_and_survives_an_exception(device):
 
 
 def test_import_is_light():
-    heavy = ["triton", "transformers", "torch._dynamo", "rich"]
+    heavy = ["triton", "transformers", "diffusers", "torch._dynamo", "rich"]
     code = (
         "import sys, torch, polykernel; polykernel.ops.silu(torch.ones(2));"
         f"print([name for name in {heavy} if name in sys.modules], torch.cuda.is_initialized())"

@@ -35,7 +35,7 @@ def kernelize(
     """Replace the model's layers with kernels, in place, and return it. `report` says what was done.
 
     It may also be a Trainer of transformers or TRL. Its policy, reference and teachers are then all
-    kernelized, and its loss runs on ours.
+    kernelized, and its loss runs on ours. Of a pipeline of diffusers or transformers, each module is.
 
     `mode=None` serves training and inference, compiled or not. `device` chooses among the mapping's entries
     and moves nothing; by default it is where each layer is. With `use_fallback=False`, a named layer for

@@ -1,4 +1,4 @@
-"""What a trainer is, and which models it has."""
+"""What a trainer or a pipeline is, and which models it has."""
 
 import sys
 from typing import Any
@@ -11,29 +11,49 @@ from ..rewrite.effects import comes_from
 
 _MODELS = "model", "ref_model", "teacher_model", "teacher_models"
 _WRAPPERS = "peft.", "deepspeed.", "torch.nn.parallel.distributed", "torch.distributed."
+# By the module that defines each. A program that has not imported it has no such object.
+_PIPELINES = {
+    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
+    "diffusers.modular_pipelines.modular_pipeline": "ModularPipeline",
+    "transformers.pipelines.base": "Pipeline",
+}
 
 
 def is_trainer(subject: object) -> bool:
     return isinstance(subject, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 
 
+def _is_pipeline(subject: object) -> bool:
+    return any(
+        isinstance(subject, getattr(sys.modules.get(home), name, ())) for home, name in _PIPELINES.items()
+    )
+
+
 def models_of(subject: Any) -> dict[str, nn.Module]:
-    """By path. Reward models are left out: they only score, and their numbers need match no other's."""
+    """By path. A trainer's reward models are left out: they only score, and need match no other's."""
     if isinstance(subject, nn.Module):
         return {"": subject}
-    if not is_trainer(subject):
-        raise TypeError(f"model must be a torch.nn.Module or a Trainer; got {type(subject).__name__}")
-    if subject.model_init is not None:
+    if _is_pipeline(subject):
+        names = [*vars(subject)]
+    elif not is_trainer(subject):
+        raise TypeError(
+            f"model must be a torch.nn.Module, a Trainer or a pipeline; got {type(subject).__name__}"
+        )
+    elif subject.model_init is not None:
         raise ValueError(
             "this trainer makes a new model for each run, so call kernelize inside its model_init"
         )
+    else:
+        names = [*_MODELS]
     paths: dict[nn.Module, str] = {}
-    for name in _MODELS:
+    for name in names:
         found = vars(subject).get(name)
         for key, model in found.items() if isinstance(found, dict) else [(None, found)]:
             if isinstance(model, nn.Module):
                 paths.setdefault(model, name if key is None else f"{name}.{key}")
-    return {path: model for model, path in paths.items()}
+    # A component may be a part of another, which is then planned as a whole.
+    inside = {part for model in paths for part in model.modules() if part is not model}
+    return {path: model for model, path in paths.items() if model not in inside or is_trainer(subject)}
 
 
 def language_model_in(model: nn.Module) -> nn.Module | None:
