@@ -120,3 +120,13 @@ def test_a_class_with_its_own_way_to_be_copied(cls):
     for each in copies:
         each.tiny = 1.0
     torch.testing.assert_close(*(each(x) for each in copies))
+
+
+def test_a_model_that_only_its_method_refers_to_keeps_its_kernels(no_gc):
+    model = polykernel.kernelize(causal_lm("llama")).train()
+    ids = torch.arange(8)[None]
+    model(input_ids=ids, labels=ids)
+    assert [each.calls for each in polykernel.report(model).replaced if each.kind == "loss"] == [1]
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    assert weight() is None

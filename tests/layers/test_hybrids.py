@@ -2,9 +2,13 @@
 
 import copy
 import inspect
+import json
 import pickle
+import runpy
 import sys
 import warnings
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ from layers.batches import counts
 from layers.generating import cache_of, generated
 
 import polykernel
+from polykernel import ops
 
 transformers = pytest.importorskip("transformers")
 BOTH = {"causal_conv", "linear_attention"}
@@ -212,6 +217,25 @@ def test_documents_stay_apart_after_a_patch(native_device, monkeypatch, patched)
     assert_padded_alike((model, eager), use_cache=False)
 
 
+@pytest.mark.parametrize("name", WHOLE[:2])
+def test_backward_convolves_again_and_can_run_twice(native_device, monkeypatch, name):
+    made, convolve, found = [], ops.causal_conv1d, []
+
+    def watched(*args, **kwargs):
+        made.append(weakref.ref((result := convolve(*args, **kwargs)).untyped_storage()))
+        return result
+
+    models, ids = twins(name, native_device), tokens(native_device)
+    monkeypatch.setattr(ops, "causal_conv1d", watched)
+    for model in models:
+        loss = model.train()(input_ids=ids, labels=ids, use_cache=False).loss
+        assert made and not any(each() is not None for each in made)
+        for _ in range(2):
+            loss.backward(retain_graph=True)
+        found.append({name: x.grad for name, x in model.named_parameters()})
+    torch.testing.assert_close(*found, rtol=2e-3, atol=2e-4)
+
+
 def test_a_state_beyond_fp16s_range(native_device):
     from polykernel.layers.recurrent import stand_ins
 
@@ -259,3 +283,12 @@ def test_compiled_code_keeps_documents_apart(native_device, whole):
         each.compile(backend="aot_eager", fullgraph=True)
     with warnings.catch_warnings(action="ignore"):
         assert_equals_its_documents(model, eager, two_packed_rows(native_device))
+
+
+@pytest.mark.slow
+def test_the_benchmark(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr("sys.argv", ["hybrids.py", str(output := tmp_path / "results.json"), "--tiny"])
+    runpy.run_path(str(folder / "hybrids.py"))["main"]()
+    ours, eager = json.loads(output.read_bytes())["step"].values()
+    assert ours["loss"] == pytest.approx(eager["loss"], rel=1e-2)

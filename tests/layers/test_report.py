@@ -95,3 +95,13 @@ def test_a_wrapper_whose_inner_model_makes_the_loss_was_not_bypassed():
     model = polykernel.kernelize(with_lora(causal_lm("llama", layers=1)))
     model(**batch())
     assert [entry for entry in polykernel.report(model).skipped if entry.kind == "loss"] == []
+
+
+def test_large_layers_without_a_kernel_are_named():
+    def missing(name, **options):
+        skipped = polykernel.report(polykernel.kernelize(causal_lm(name, **options))).skipped
+        return {(each.kind, each.reason.split(",")[0]) for each in skipped if "no kernel" in each.reason}
+
+    assert missing("llama") == missing("gpt2") == set()
+    assert missing("bloom") == {("other", "there is no kernel for BloomAttention")}
+    assert {kind for kind, _ in missing("mamba", state_size=4)} == {"linear_attention"}

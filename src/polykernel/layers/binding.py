@@ -137,9 +137,17 @@ class KeepForwards(Stored):
                 attributes[slot] = forward
 
 
+def _bound(receiver: Any) -> Any:
+    """In `kernelize(Model()).train()` the module goes before the call, and its successor is unbound."""
+    module = module_of(receiver)
+    if _REDUCE not in vars(module) and (record := record_of(module)) is not None:
+        install(module, record)
+    return module
+
+
 def _train(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A trainer sets the mode before its first call, and after whatever it does to the model's forward."""
-    module = module_of(receiver)
+    module = _bound(receiver)
     if "forward" in vars(module) and not is_ours(module, "forward"):
         from .trainers.chunked_head import follow_wrappers
 
@@ -150,7 +158,7 @@ def _train(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _generate(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     from .decode import generate
 
-    return generate(module_of(receiver), args, kwargs)
+    return generate(_bound(receiver), args, kwargs)
 
 
 @cache

@@ -18,6 +18,8 @@ from .padding import why_kept, zeroes
 from .placement import Placement, placements
 from .record import Outcome, Record, record_of
 from .trainers import entries_of, is_trainer, models_of
+from .unserved import KIND as OTHER
+from .unserved import unserved
 
 _BYPASSED = "a trainer or other code called the decoder itself"
 # These count only some calls of their module.
@@ -46,10 +48,12 @@ def report_for(model: nn.Module, places: Mapping[nn.Module, Placement]) -> Repor
         for name, note in record.notes if not (record.recipe and why_inactive(module, record)) else ():
             with suppress(AttributeError):  # It has been removed since.
                 notes.setdefault(module.get_submodule(name), {})[note] = None
-    entries: list[Entry] = []
+    entries, large = list[Entry](), unserved(model, records) if records else {}
     for path, module in model.named_modules():
         if isinstance(module, PackedExperts):
             entries.append(_packed_entry(path, module, places[module]))
+        if module in large:
+            entries.append(Entry(path, OTHER, "", large[module]))
         if module in records:
             remarks = [*notes.get(module, ())]
             entries += _entries(model, path, module, records[module], places[module], remarks)

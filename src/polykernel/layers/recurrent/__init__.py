@@ -3,5 +3,11 @@
 from .documents import CURRENT, KEYWORD
 from .masks import batch_behind, is_recurrent_mask_function, recurrent_mask_function_for
 from .mixers import Unseparated
-from .recognition import HOOKS, calls_a_recurrence, has_other_recurrences, why_not_confirmed
+from .recognition import (
+    HOOKS,
+    calls_a_recurrence,
+    has_other_recurrences,
+    is_other_recurrence,
+    why_not_confirmed,
+)
 from .stand_ins import CONV, LINEAR_ATTENTION

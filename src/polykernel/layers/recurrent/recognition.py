@@ -87,15 +87,26 @@ HOOKS = {
 def has_other_recurrences(function: Any) -> bool:
     """Whether its model has any that we do not stand in for, and that might not keep documents apart."""
     names = inspect.unwrap(function).__globals__
-    return any(_RECURRENT.search(name) and name not in HOOKS and name not in _ROUND_HOOKS for name in names)
+    return any(map(_is_others, names))
+
+
+def _is_others(name: str) -> bool:
+    return bool(_RECURRENT.search(name)) and name not in HOOKS and name not in _ROUND_HOOKS
+
+
+def is_other_recurrence(function: Any) -> bool:
+    return _is_transformers(function) and _is_others(function.__name__)
+
+
+def _is_transformers(function: Any) -> bool:
+    return inspect.isfunction(function) and (function.__module__ or "").startswith("transformers.models.")
 
 
 def calls_a_recurrence(forward: Any) -> bool:
     """By name alone, in a model of transformers."""
     function = inspect.unwrap(forward)
-    if not inspect.isfunction(function) or not function.__module__.startswith("transformers.models."):
-        return False
-    return any(_RECURRENT.search(name) for name in function.__code__.co_names if name in function.__globals__)
+    names = function.__code__.co_names if _is_transformers(function) else ()
+    return any(_RECURRENT.search(name) for name in names if name in function.__globals__)
 
 
 def why_not_confirmed(function: Any, hook: Hook) -> str | None:

@@ -11,6 +11,7 @@ from ... import ops
 from ...ops._context import autocast_dtype
 from ...recognize.formulas import Refusal
 from .documents import cu_seqlens_for
+from .recomputed import remember, saving_no_convolution
 
 CONV, LINEAR_ATTENTION = "causal_conv", "linear_attention"
 _ACTIVATIONS = None, "silu", "swish"
@@ -28,6 +29,7 @@ def convolve(
         raise Refusal("it has a dilation, several filters for a channel, or another activation than SiLU")
     bounds = cu_seqlens_for(x := hidden_states.mT, keywords)
     result: Any = ops.causal_conv1d(x, weight, bias, activation=activation, cu_seqlens=bounds)
+    remember(result, x, weight, bias, activation=activation, cu_seqlens=bounds)
     return result.to(x.dtype).mT  # type: ignore[no-any-return]
 
 
@@ -61,7 +63,7 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     bounds = _bounds_of_scan(value, initial_state, keywords)
     (q, k, v), context = _operands(query, key, value)
-    with context:
+    with context, saving_no_convolution():
         output, state = ops.gated_delta_rule(
             q,
             k,
@@ -114,7 +116,7 @@ def scan(
         raise Refusal("it has a gate, or a D for each channel")
     bounds = _bounds_of_scan(hidden_states, initial_states, keywords)
     (x, B, C), context = _operands(hidden_states, B, C)
-    with context:
+    with context, saving_no_convolution():
         output, state = ops.ssd_scan(
             x,
             dt,

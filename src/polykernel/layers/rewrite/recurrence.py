@@ -14,7 +14,15 @@ from ...recognize.formulas import Refusal
 from ...recognize.routes import guard_of
 from ..calls import as_attribute, count_call, count_fallback, definition_of, is_dense, replayed
 from ..marks import function_behind
-from ..recurrent import CURRENT, HOOKS, Unseparated, why_not_confirmed
+from ..recurrent import (
+    CONV,
+    CURRENT,
+    HOOKS,
+    LINEAR_ATTENTION,
+    Unseparated,
+    is_other_recurrence,
+    why_not_confirmed,
+)
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .patch import Patch
@@ -32,6 +40,9 @@ class RecurrenceCall(Fusion):
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
         function = function_behind(callee := scope.resolve(node.callee))
+        if is_other_recurrence(function):
+            kind = CONV if "conv" in function.__name__ else LINEAR_ATTENTION
+            return Finding(kind, reason=f"there is no kernel for {function.__name__}")
         if not inspect.isfunction(function) or (hook := HOOKS.get(function.__name__)) is None:
             return None
         reason = why_not_confirmed(function, hook)
