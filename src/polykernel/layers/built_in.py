@@ -4,7 +4,7 @@ These functions run once per layer and token, so they read each attribute once a
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .. import ops
 from .._compat.modules import has_hooks, own_parameters
 from ..ops._context import widens_under_autocast
-from ..recognize import Activation, ComposedNorm, Formula, Norm, Rope, compose, facts_hold, read
+from ..ops.grouped_norm.reference import is_channels_last
+from ..recognize import Activation, ComposedNorm, Formula, GroupNorm, Norm, Rope, compose, facts_hold, read
 from .calls import CLASS_CHANGED, count_call, count_fallback, is_dense, is_ordinary, replayed
 from .overwritten import saving_copies
 
@@ -89,11 +90,45 @@ def _layer_norm(module: Any, norm: Norm, args: tuple[Tensor], _: object) -> Tens
     (weight, eps, _), bias = found, getattr(module, norm.bias) if norm.bias else None
     if not is_row_major(x):
         return UNCONFIRMED_STRIDES
-    if norm.bias and not _is_like(bias, weight, x):
+    if norm.bias and not is_like(bias, weight, x):
         return "its bias is unlike its weight"
     count_call(module, "layer_norm", x)
     weight = weight + norm.offset if norm.offset else weight
     return saving_copies(norm, ops.layer_norm, (x,), weight, bias, eps)
+
+
+def run_group_norm(
+    module: Any,
+    norm: GroupNorm,
+    args: tuple[Tensor],
+    _: object,
+    activation: str | None = None,
+    is_order_free: bool = False,
+) -> Tensor | str:
+    """Its result has eager's order in memory, unless that `is_order_free`."""
+    x, parameters = args[0], [getattr(module, name) if name else None for name in (norm.weight, norm.bias)]
+    if x.dim() < 2 or x.shape[1] % norm.groups or x.numel() <= norm.groups:
+        return UNCONFIRMED_SHAPE
+    if not all(each is None or (is_ordinary(each) and each.shape == x.shape[1:2]) for each in parameters):
+        return "its weight or bias is not a plain vector for its input's channels"
+    is_last = is_channels_last(x)
+    if not (is_last or x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
+        return "its input is neither contiguous nor channels-last"
+    count_call(module, "group_norm", x)
+    is_reordered = is_last and not _keeps_channels_last(x.device)
+    if not is_last or (is_reordered and not is_order_free):
+        x = x.contiguous()
+    # Where torch saves a widened or a contiguous copy, code may overwrite the input.
+    is_copied = x is args[0] and (is_reordered or widens_under_autocast(x))
+    options = norm.groups, *parameters, norm.eps
+    return saving_copies(None if is_copied else norm, ops.group_norm, (x,), *options, activation=activation)
+
+
+@cache
+def _keeps_channels_last(device: torch.device) -> bool:
+    """Whether torch's group norm does there."""
+    x = torch.empty((1, 2, 2, 2), dtype=torch.float32, device=device, memory_format=torch.channels_last)
+    return is_channels_last(torch.group_norm(x.zero_(), 1))
 
 
 def _activation(module: Any, activation: Activation, args: tuple[Tensor], _: object) -> Any:
@@ -128,6 +163,7 @@ def _composed(module: Any, norm: ComposedNorm, args: tuple[Any, ...], kwargs: di
 _KERNELS: dict[str, Callable[..., Any]] = {
     "rms_norm": run_rms_norm,
     "layer_norm": _layer_norm,
+    "group_norm": run_group_norm,
     "activation": _activation,
     "composed_norm": _composed,
 }
@@ -211,6 +247,6 @@ def current_formula(module: Any, record: Any) -> Any:
     return formula if facts_hold(module, formula) else SETTINGS_CHANGED
 
 
-def _is_like(bias: Any, weight: Tensor | None, x: Tensor) -> bool:
+def is_like(bias: Any, weight: Tensor | None, x: Tensor) -> bool:
     dtype = x.dtype if weight is None else weight.dtype
     return is_ordinary(bias) and bias.dtype == dtype and bias.shape == x.shape[-1:]

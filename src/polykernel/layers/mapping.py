@@ -22,7 +22,7 @@ _Table = dict[str, dict[Device | None, dict[Mode, Repository]]]
 
 # The built-in kernels are under None, for every device: where they have no code, the reference runs.
 _LAYERS: dict[str, type] = dict.fromkeys(("rms_norm", "layer_norm", "activation", "linear"), BuiltInLayer)
-_LAYERS |= {"experts": RoutedExperts, **MAPPED_RULES}
+_LAYERS |= {"group_norm": BuiltInLayer, "experts": RoutedExperts, **MAPPED_RULES}
 _BUILT_IN: _Table = {name: {None: {Mode.FALLBACK: BuiltIn(layer)}} for name, layer in _LAYERS.items()}
 _PROCESS_TABLE = {name: dict(devices) for name, devices in _BUILT_IN.items()}
 _TABLE: ContextVar[_Table] = ContextVar("kernel_mapping", default=_PROCESS_TABLE)

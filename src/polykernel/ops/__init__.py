@@ -21,7 +21,9 @@ from .attention import varlen_attention
 from .clamped import clamped_swiglu
 from .conv import causal_conv1d, causal_conv1d_step
 from .divergence import linear_divergence
+from .grouped_norm import group_norm
 from .loss import LossStats, cross_entropy, linear_cross_entropy, linear_log_probs
+from .modulation import gated_add, gated_add_modulate, modulate
 from .moe import Routing, grouped_matmul, moe, route
 from .mx import mx_dequantize, mx_quantize
 from .norm import add_rms_norm, layer_norm, rms_norm
@@ -37,6 +39,8 @@ __all__ = [
     "clamped_swiglu",
     "cross_entropy",
     "fatrelu_and_mul",
+    "gated_add",
+    "gated_add_modulate",
     "gated_delta_rule",
     "gated_delta_step",
     "geglu",
@@ -47,11 +51,13 @@ __all__ = [
     "gelu_quick",
     "gelu_tanh",
     "gelu_tanh_and_mul",
+    "group_norm",
     "grouped_matmul",
     "layer_norm",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",
+    "modulate",
     "moe",
     "mul_and_gelu",
     "mul_and_silu",

@@ -2,6 +2,6 @@
 
 from .composition import compose
 from .facts import facts_hold, read
-from .formulas import Activation, ComposedNorm, Experts, Formula, Norm, Rope, Unrecognized
+from .formulas import Activation, ComposedNorm, Experts, Formula, GroupNorm, Norm, Rope, Unrecognized
 from .recognizer import Recognizer, candidate_kind
 from .rotation import rotate, standard_table

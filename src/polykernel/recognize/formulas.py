@@ -90,6 +90,18 @@ class ComposedNorm(Norm):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GroupNorm(Formula):
+    """torch's group norm. `weight` and `bias` are attribute names."""
+
+    kind: str = "group_norm"
+    single_call: str | None = "group_norm"
+    groups: int
+    weight: str | None
+    bias: str | None
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gate(Formula):
     """The gated activation between an expert's two GEMMs. `operator` is a name in `ops`."""
 
@@ -139,7 +151,7 @@ class Rope(_Conditional):
     # The confirmed (dimensions of q, unsqueeze_dim) and (q, cos) dtypes.
     layouts: tuple[tuple[int, int], ...] = ()
     dtypes: DtypePairs = ()
-    # In place of layouts, (unsqueeze_dim, rank) of tables with no batch or with an axis for heads.
+    # Besides, (unsqueeze_dim, rank) of tables with no batch or with an axis for heads.
     table_forms: tuple[tuple[int, int], ...] = ()
 
     def is_standard(self) -> bool:

@@ -17,7 +17,8 @@ from .composed_norms import match_composed_norm
 from .conditions import attempt
 from .experts import holds_experts, match_experts
 from .facts import facts_hold
-from .formulas import Activation, Experts, Formula, Norm, Refusal, Rope, Unrecognized
+from .formulas import Activation, Experts, Formula, GroupNorm, Norm, Refusal, Rope, Unrecognized
+from .group_norms import match_group_norm
 from .meanings import ROW_OPERATIONS
 from .norms import match_norm
 from .probe import Probe, own_tensors
@@ -42,6 +43,8 @@ def candidate_kind(module: nn.Module) -> str | None:
     if cls.__module__.startswith("torch.") and cls.__module__ not in TORCH_LAYERS:
         return None
     name, tensors = cls.__name__.lower(), own_tensors(module).values()
+    if isinstance(module, nn.GroupNorm):
+        return "group_norm"
     if name.endswith("norm") or "rmsnorm" in name:
         return "layer_norm" if "rms" not in name and "layer" in name else "rms_norm"
     if any(tensor.dim() > 1 for tensor in tensors) or any(True for _ in module.children()):
@@ -85,7 +88,8 @@ class Recognizer:
     def activation_method(self, module: nn.Module, name: str) -> Activation | Unrecognized:
         """What `module.<name>(x)` computes."""
         match = partial(match_method, module, name)
-        found = self._once((Activation, type(module), name), match)
+        key: Any = Activation, type(module), name
+        found = self._once(key, match)
         return found if isinstance(found, Unrecognized) or facts_hold(module, found) else attempt(match)
 
     def norm(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Norm | Unrecognized:
@@ -178,8 +182,9 @@ def _match_layer(module: nn.Module, width: int | None, reads: Reads) -> Formula:
     required, gate = _required_arguments(cls.forward), _second_input(cls.forward)
     if required != 2 and not (required == 3 and gate):
         raise Refusal("its forward does not take one input, or one and a gate")
-    formula = _match_forward(module, checked_forward((CLASS, cls), reads.code), width, reads)
-    roles = (formula.weight, formula.bias) if isinstance(formula, Norm) else ()
+    match = match_group_norm if isinstance(module, nn.GroupNorm) else _match_forward
+    formula = match(module, checked_forward((CLASS, cls), reads.code), width, reads)
+    roles = (formula.weight, formula.bias) if isinstance(formula, (Norm, GroupNorm)) else ()
     # Its dtype, or its mere presence, has steered the code.
     if idle := next((name for name in reads.tensors if name not in roles), None):
         raise Refusal(f"it uses self.{idle}, which is neither its weight nor its bias")

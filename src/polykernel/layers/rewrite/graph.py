@@ -42,7 +42,7 @@ class Node:
     value: Any = None
     in_place: bool = False  # Whether the operation overwrites `args[0]`.
     users: list["Node"] = field(default_factory=list)
-    variables: dict[str, "Node"] = field(default_factory=dict)  # At a call.
+    variables: dict[str, "Node"] = field(default_factory=dict)  # At a call or an operation.
 
     def __str__(self) -> str:
         text = ast.unparse(self.syntax).partition("\n")[0]

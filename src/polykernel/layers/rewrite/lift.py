@@ -263,8 +263,8 @@ class _Lifter:
 
     def _operation(self, syntax: ast.AST, spelling: Spelling, operands: list[ast.expr]) -> Node:
         args = [self._value(operand) for operand in operands]
-        op, in_place = spelling.op, spelling.in_place
-        return self._add(op, syntax, args, operands=operands, value=spelling, in_place=in_place)
+        fields = {"operands": operands, "in_place": spelling.in_place, "variables": self._visible()}
+        return self._add(spelling.op, syntax, args, value=spelling, **fields)
 
     def _call(self, call: ast.Call) -> Node:
         callee, spelling, operands = None, None, list(call.args)

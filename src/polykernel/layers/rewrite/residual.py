@@ -58,7 +58,7 @@ class ResidualAdd(Fusion):
             return Finding(None, reason="it is not a direct submodule", child=".".join(path), note=_NOTE)
         crossing, overwritten = between(scope, add.index + 1, node), overwrites(scope, add)
         # Fused, the norm's gradient joins the sum's inside one kernel. Code that holds the sum could tell.
-        if not all(user is node or _only_reads(user, add) for user in add.uses()):
+        if not all(user is node or only_reads(user, add) for user in add.uses()):
             reason = "other code can see the sum's gradient"
         elif not add.is_binary:
             reason = f"{add} also scales"
@@ -131,7 +131,7 @@ class ResidualFork(Fusion):
         x, reads = node.args[0], scope.graph.reads
         later = [user for user in x.uses() if user.index > node.index and user.op not in METADATA]
         in_loop = any(isinstance(arm.syntax, (ast.For, ast.While)) for arm in {*node.arms} - {*x.arms})
-        if not later or in_loop or not all(_only_reads(user, x) for user in later):
+        if not later or in_loop or not all(only_reads(user, x) for user in later):
             return None
         if node.operands[0] not in reads or x not in node.variables.values():
             return None
@@ -156,7 +156,7 @@ class ResidualFork(Fusion):
         patch.replace(node, f"{patch.name(take)}(CALLEE, ARG0, {made}, {made} := None)")
 
 
-def _only_reads(user: Node, value: Node) -> bool:
+def only_reads(user: Node, value: Node) -> bool:
     writes = user.in_place and not {*value.sources()}.isdisjoint(user.args[0].sources())
     return user.op in (*ARITHMETIC, *METADATA) and not writes
 

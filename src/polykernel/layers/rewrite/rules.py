@@ -6,7 +6,10 @@ from ..recurrent import CONV, LINEAR_ATTENTION
 from .activation import ACTIVATION_RULES
 from .attention import AttentionCall, MaskFunction
 from .gated import GatedMul
+from .group_norm import GroupNormSilu
 from .head import Head, LossFunction
+from .joined_rope import JoinedRope
+from .modulation import GatedAdd, Modulation
 from .norm_call import NormCall
 from .normed_rope import NormedRope
 from .qkv import Qkv
@@ -14,11 +17,14 @@ from .recurrence import RecurrenceCall
 from .residual import ResidualAdd, ResidualFork
 from .rope import RopeCall
 from .shared import SharedInput
+from .widened_norm import WidenedNorm
 
 # An earlier rule has the first claim to a node.
-RULES: list[Any] = [Head, GatedMul, RopeCall, ResidualAdd, NormedRope, ResidualFork, SharedInput, Qkv]
+RULES: list[Any] = [Head, GatedMul, RopeCall, Modulation, ResidualAdd, NormedRope]
+RULES += ResidualFork, SharedInput, Qkv, GatedAdd, GroupNormSilu, WidenedNorm
+RULES += [JoinedRope]
 RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall, NormCall
 RULES += ACTIVATION_RULES
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
-MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction}
+MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction, "modulation": Modulation}
 MAPPED_RULES |= dict.fromkeys((CONV, LINEAR_ATTENTION), RecurrenceCall)

@@ -49,11 +49,15 @@ def backward(plan: Plan, work: Backward) -> None:
             sum_columns(plan, chip, parts, gradient)
 
 
-def sum_columns(plan: Plan, chip: Chip, parts: Buffer, out: Buffer) -> None:
-    rows, width = parts.shape
+def summing_tile(chip: Chip, width: int) -> Tile:
     # Tall, narrow tiles spread a model's width over all cores; a vast width needs no such help.
     cols = max(SUMMED_COLS, width // (8 * chip.cores))
-    tile = plan_rows(chip, width=cols, row_stride=width, element_bytes=1, live_copies=4, thread_elements=16)
+    return plan_rows(chip, width=cols, row_stride=width, element_bytes=1, live_copies=4, thread_elements=16)
+
+
+def sum_columns(plan: Plan, chip: Chip, parts: Buffer, out: Buffer) -> None:
+    rows, width = parts.shape
+    tile = summing_tile(chip, width)
     launch(
         plan,
         column_sums,

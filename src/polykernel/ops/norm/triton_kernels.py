@@ -70,7 +70,7 @@ def norm_forward(
             result = affine(normed, source, weight, bias, offset, 0, WIDTH, OFFSET, ROUNDS_FIRST)
             store_tile(out, WIDTH, row, 0, mask, result)
         else:
-            mean, scale = _wide_statistics(
+            mean, scale = wide_statistics(
                 x, residual, total, x_step, residual_step, row, present, eps, WIDTH, CENTRED, COLS
             )
             for col in range(0, WIDTH, COLS):
@@ -84,7 +84,7 @@ def norm_forward(
 
 
 @triton.jit
-def _wide_statistics(  # type: ignore[no-untyped-def]
+def wide_statistics(  # type: ignore[no-untyped-def]
     x: tl.tensor,
     residual: tl.tensor,
     total: tl.tensor,
@@ -214,7 +214,7 @@ def wide_norm_backward(
     for tile in range(tl.program_id(0), tl.cast(rows, tl.int32), tl.num_programs(0)):
         row = tl.cast(tile, tl.int64)
         present = row_mask(row, rows, ROWS)
-        mean, scale = _wide_statistics(x, None, None, x_step, 0, row, present, eps, WIDTH, CENTRED, COLS)
+        mean, scale = wide_statistics(x, None, None, x_step, 0, row, present, eps, WIDTH, CENTRED, COLS)
         started = row_mask(own, row, ROWS)  # False for this program's first row.
         products = tl.zeros((1, COLS), tl.float32)
         sums = tl.zeros((1, COLS), tl.float32)
