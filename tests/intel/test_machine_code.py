@@ -47,7 +47,7 @@ def spills(assembly):
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_kernel_spills_and_each_has_wide_accesses_with_64_bit_addresses(toolchain, target, tmp_path):
     kernels = assemble(toolchain, SOURCE.path, target, tmp_path)
-    assert len(kernels) == 24
+    assert len(kernels) == 27
     assert [name for name, assembly in kernels.items() if spills(assembly)] == []
     for name, assembly in kernels.items():
         assert assembly.count("load.ugm.d32x4.a64") >= 1 + ("gated" in name), name

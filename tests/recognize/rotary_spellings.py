@@ -40,3 +40,15 @@ def filling(x, tables):
     result[..., 0::2] = x[..., 0::2] * cos - x[..., 1::2] * sin
     result[..., 1::2] = x[..., 0::2] * sin + x[..., 1::2] * cos
     return result
+
+
+def quarter_turn(x):
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((-second, first), dim=-1)
+
+
+def by_sections(q, k, cos, sin, sections):
+    """In the manner of Qwen2-VL's first release: time, height and width each turn their own elements."""
+    cos = torch.cat([part[i % 3] for i, part in enumerate(cos.split(sections * 2, -1))], -1).unsqueeze(1)
+    sin = torch.cat([part[i % 3] for i, part in enumerate(sin.split(sections * 2, -1))], -1).unsqueeze(1)
+    return (q * cos) + (quarter_turn(q) * sin), sin * quarter_turn(k) + cos * k

@@ -8,7 +8,8 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recognize.rotary_spellings import by_complex_product, clockwise, clockwise_in_fp32, filling
+from recognize import rotary_spellings
+from recognize.rotary_spellings import by_complex_product, by_sections, clockwise, clockwise_in_fp32, filling
 from torch import nn
 
 import polykernel
@@ -126,6 +127,26 @@ def test_tables_on_another_device_are_moved_by_the_function():
     module, _, (q, k, tables), _ = case("filling", "cpu", torch.float32)
     assert module(q.to("meta"), k.to("meta"), tables)[0].is_meta
     assert counts(module) == (0, 2)
+
+
+class Multimodal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sections = [1, 1, 2]
+
+    def forward(self, q, k, table):
+        cos, sin = table
+        return by_sections(q, k, cos, sin, self.sections)
+
+
+def test_a_rotation_inside_a_function_that_does_more(native_device, monkeypatch):
+    module = polykernel.kernelize(Multimodal())
+    inputs = *tensors([(2, 3, 5, 8), (2, 1, 5, 8)], native_device), tensors([(3, 2, 5, 8)] * 2, native_device)
+    torch.testing.assert_close(results(module, *inputs), results(Multimodal(), *inputs), rtol=1e-4, atol=1e-4)
+    assert counts(module) == (2, 0)
+    monkeypatch.setattr(rotary_spellings, "quarter_turn", torch.neg)
+    torch.testing.assert_close(module(*inputs), Multimodal()(*inputs), rtol=0, atol=0)
+    assert counts(module) == (2, 2)
 
 
 def half_filled(x, tables):

@@ -1,4 +1,4 @@
-"""An expression of one tensor, such as `F.relu(h).square()`, as a function that recognition can examine."""
+"""An expression, such as `F.relu(h).square()`, as a function that recognition can examine."""
 
 import ast
 from functools import lru_cache
@@ -25,13 +25,36 @@ def as_function(syntax: Any, outer: FunctionType) -> tuple[FunctionType, ast.exp
     )
     if not is_one or len(extraction.steps) < 2 or _NONLINEAR.isdisjoint(extraction.steps):
         return None
-    code = _compiled(ast.unparse(body), outer.__code__.co_filename, syntax.lineno)
+    code = _compiled(f"lambda {_ARGUMENT}: {ast.unparse(body)}", outer.__code__.co_filename, syntax.lineno)
     return function_in(outer, code), operands[0]
 
 
+def as_rotation(syntax: Any, outer: FunctionType) -> tuple[FunctionType, list[ast.expr]] | None:
+    """For `x * cos + turn(x) * sin` of three variables and a global, with those variables as operands."""
+    if not isinstance(syntax, ast.BinOp) or not isinstance(syntax.op, ast.Add):
+        return None
+    terms = [each for each in (syntax.left, syntax.right) if isinstance(each, ast.BinOp)]
+    factors = [each for term in terms if isinstance(term.op, ast.Mult) for each in (term.left, term.right)]
+    variables = {each.id: each for each in factors if isinstance(each, ast.Name)}
+    local = _local_names(outer)
+    match [each for each in factors if not isinstance(each, ast.Name)]:
+        case [ast.Call(ast.Name(turn), [ast.Name(x)], [])] if len(variables) == 3 and x in variables:
+            if turn not in local and variables.keys() <= local:
+                names = sorted(variables, key=lambda name: name != x)
+                text = f"lambda {', '.join(names)}: {ast.unparse(syntax)}"
+                code = _compiled(text, outer.__code__.co_filename, syntax.lineno)
+                return function_in(outer, code), [variables[name] for name in names]
+    return None
+
+
+def _local_names(function: FunctionType) -> set[str]:
+    code = function.__code__
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
 @lru_cache(maxsize=512)
-def _compiled(body: str, filename: str, line: int) -> CodeType:
-    tree = ast.increment_lineno(ast.parse(f"lambda {_ARGUMENT}: {body}"), line - 1)
+def _compiled(text: str, filename: str, line: int) -> CodeType:
+    tree = ast.increment_lineno(ast.parse(text), line - 1)
     return [*code_objects(compile(tree, filename, "exec", dont_inherit=True))][1]
 
 
@@ -39,8 +62,7 @@ class _Extraction:
     def __init__(self, outer: FunctionType) -> None:
         self.operands: list[ast.expr] = []
         self.steps: list[str] = []
-        self._outer, code = outer, outer.__code__
-        self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        self._outer, self._locals = outer, _local_names(outer)
 
     def of(self, syntax: ast.expr) -> ast.expr:
         """A copy, with the function's argument in the place of each operand."""

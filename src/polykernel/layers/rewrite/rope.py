@@ -19,6 +19,7 @@ from ..calls import count_call, count_fallback, is_ordinary, replayed
 from ..marks import function_behind
 from ..overwritten import saving_copies
 from .effects import has_hooks_inside
+from .expressions import as_rotation
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .lift import global_value
@@ -115,11 +116,36 @@ class RopeCall(Fusion):
         return rotation
 
 
+@dataclass(frozen=True)
+class WrittenOutRope(RopeCall):
+    """The rotation itself, in code that also does more, such as choosing among the tables of each axis."""
+
+    ops = ("add",)  # type: ignore[assignment]
+
+    operands: tuple[ast.expr, ...] = ()
+
+    @classmethod
+    def match(cls, node: Node, scope: Scope) -> Finding | None:
+        found = as_rotation(node.syntax, scope.function) if scope.claimed.isdisjoint(node.args) else None
+        if found is None or not isinstance(
+            rope := scope.recognizer.rope(found[0], (), {}, (None,) * 3), Rope
+        ):
+            return None
+        return Finding("rope", cls(node, found[0], rope, operands=tuple(found[1])), why_not_mapped=_UNUSUAL)
+
+    def rewrite(self, patch: Patch, rotation: Callable[..., Any] | None = None) -> None:
+        template = f"{patch.name(self.rotation())}(MODULE, {patch.name(self.function)}, X, COS, SIN)"
+        parts = dict(zip(("X", "COS", "SIN"), self.operands, strict=True))
+        patch.replace_syntax(self.node.syntax, template, **parts)
+
+
 def _arguments(call: Node) -> tuple[dict[int, str | None], tuple[Any, ...], dict[str, Any]]:
     """The keywords of the operands that may be tensors, by their place; and the constants.
 
     A last `*tables` counts for two, and the second has the place -1.
     """
+    if call.op == "add":
+        return dict.fromkeys(range(3)), (), {}
     are_constant = all(each.op == "constant" for each in call.keywords.values())
     if are_constant and [type(each.syntax) for each in call.args[1:][-1:]] == [ast.Starred]:
         if any(each.op in ("constant", "starred") for each in call.args[:-1]):

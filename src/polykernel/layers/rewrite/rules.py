@@ -15,14 +15,14 @@ from .normed_rope import NormedRope
 from .qkv import Qkv
 from .recurrence import RecurrenceCall
 from .residual import ResidualAdd, ResidualFork
-from .rope import RopeCall
+from .rope import RopeCall, WrittenOutRope
 from .shared import SharedInput
 from .widened_norm import WidenedNorm
 
 # An earlier rule has the first claim to a node.
 RULES: list[Any] = [Head, GatedMul, RopeCall, Modulation, ResidualAdd, NormedRope]
 RULES += ResidualFork, SharedInput, Qkv, GatedAdd, GroupNormSilu, WidenedNorm
-RULES += [JoinedRope]
+RULES += JoinedRope, WrittenOutRope
 RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall, NormCall
 RULES += ACTIVATION_RULES
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
