@@ -11,6 +11,7 @@ from triton.backends import backends
 from ..._compat.triton_compilers import without_oneapi
 from ...runtime.triton_launch import Launch
 from .results import Usage
+from .sass import unwritten_registers
 from .toolchain import COMPILE, RESOURCES, Toolchain, compile_for
 
 WIDEST_LOAD = 128
@@ -39,17 +40,27 @@ class Nvidia(_Stock):
 
     def examine(self, launch: Launch) -> Usage:
         compiled = compile_for(launch, "cuda", int(self.chip.name.removeprefix("sm_")), self.chip.warp_width)
+        ptx = compiled.asm["ptx"]
+        # PTX 8.7 is CUDA 12.8's. Disassembling takes a second.
+        is_suspect = "wgmma" in ptx and re.search(r"^\.version 8\.[0-7]$", ptx, re.MULTILINE)
         with tempfile.TemporaryDirectory() as folder:
             (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary]
+            command = [
+                triton.knobs.nvidia.cuobjdump.path,
+                "-res-usage",
+                *["-sass"] * bool(is_suspect),
+                binary,
+            ]
             dump = subprocess.check_output(command, text=True)
-        ptx = compiled.asm["ptx"]
         loads = re.findall(r"\bld\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfsu](\d+)\b", ptx)
         bits = [int(count or 1) * int(size) for count, size in loads]
         # cp.async moves 16 bytes, and TMA whole tiles.
         bits += [WIDEST_LOAD] * bool(re.search(r"cp\.async\.(cg|bulk)", ptx))
         registers, stack = _number(r"REG:(\d+)", dump), _number(r"STACK:(\d+)", dump)
-        return self.with_faults(launch, Usage(registers, stack, compiled.metadata.shared, sorted(set(bits))))
+        usage = Usage(registers, stack, compiled.metadata.shared, sorted(set(bits)))
+        if unwritten := unwritten_registers(dump):
+            usage.faults[COMPILE] = f"is miscompiled by ptxas: it reads {unwritten[0]}, which nothing writes"
+        return self.with_faults(launch, usage)
 
 
 class Amd(_Stock):
