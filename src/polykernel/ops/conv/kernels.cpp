@@ -30,7 +30,9 @@ struct Band {
   // `seen` counts the taps that fall within the document.
   POLYKERNEL_INLINE Vec sum(Index token, Index seen, Chunk chunk, Index vector) const {
     Vec total = filters[taps][vector];
-    for (Index back = 0; back < seen; ++back) total = fma(x[token - back].load(chunk), filters[back][vector], total);
+    for (Index back = 0; back < seen; ++back) {
+      total = fma(x[token - back].load(chunk), filters[back][vector], total);
+    }
     return total;
   }
 
@@ -50,7 +52,8 @@ struct Band {
     Vec d_sums[kMostTaps][kVectors], totals[kMostTaps + 1][kVectors] = {};
     for (Index token = document.end - 1; token >= document.begin; --token) {
       const Index age = token - document.begin, seen = smaller(taps, age + 1);
-      const Index seeing = smaller(taps, document.end - token), part = (document.slot + age / chunk_size) * (taps + 1);
+      const Index seeing = smaller(taps, document.end - token);
+      const Index part = (document.slot + age / chunk_size) * (taps + 1);
       for_each_chunk(first, last, [&](Chunk chunk) {
         const Index vector = (chunk.start - first) / kLanes;
         Vec d_sum = grad[token].load(chunk), own = 0.0f;
@@ -88,7 +91,8 @@ void causal_conv1d(Address x, Address weight, Address bias, Address grad, Addres
   const Documents documents{cu_seqlens, has_64_bits, length, chunk_size};
   const Matrix<AnyFormat> results(result, dtype, width);
   const Matrix<Float32> sums(parts, Dtype::float32, width);
-  parallel_for(divide_up(width, kBand), kBand * (cu_seqlens ? length : count * length), [=](Index begin, Index end) {
+  const Index tokens = cu_seqlens ? length : count * length;
+  parallel_for(divide_up(width, kBand), kBand * tokens, [=](Index begin, Index end) {
     for (Index first = begin * kBand; first < end * kBand; first += kBand) {
       const Index last = smaller(first + kBand, width);
       const Band band({x, dtype, x_stride}, {weight, weight_dtype}, {bias, bias_dtype}, first, last, taps);

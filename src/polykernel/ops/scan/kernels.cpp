@@ -100,8 +100,9 @@ class Head {
 
   void read_heads(Tile out, const ByHead& source, Index start, float* norms) const {
     out.read(source.from(start, head_ / of_.group), count_, dim_);
-    for (Index i = 0; of_.normalizes && i < count_; ++i) norms[i] = 1 / __builtin_sqrtf(along(out, out, i, dim_) + kEps);
-    if (of_.normalizes) scale(out, out, norms);
+    if (!of_.normalizes) return;
+    for (Index i = 0; i < count_; ++i) norms[i] = 1 / __builtin_sqrtf(along(out, out, i, dim_) + kEps);
+    scale(out, out, norms);
   }
 
   void prepare(Index start, Index count, bool has_queries) {
@@ -280,7 +281,9 @@ void linear_attention(Address q, Address k, Address v, Address g, Address beta, 
         const Index head = item % heads, chunks = divide_up(document.end - document.begin, kChunk);
         const auto start = [&](Index chunk) { return document.begin + chunk * kChunk; };
         const auto size = [&](Index chunk) { return smaller(kChunk, document.end - start(chunk)); };
-        const auto kept = [&](Index chunk) { return matrix(states, kWide, (document.slot + chunk) * heads + head); };
+        const auto kept = [&](Index chunk) {
+          return matrix(states, kWide, (document.slot + chunk) * heads + head);
+        };
         Head own(problem, head, reinterpret_cast<float*>(scratch) + first * scratch_stride);
         own.state.read(matrix(initial, initial_dtype, item), dim, value_dim);
         if (!grad) {
