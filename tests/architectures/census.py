@@ -16,13 +16,14 @@ from polykernel.ops.activation.gating import Gating
 from polykernel.ops.normed_rope import rms_norm_rope
 from polykernel.ops.projection import project_gated
 from polykernel.ops.projection.qkv import _rotary_call
+from polykernel.ops.rope import rope_one
 
 KINDS = ("rms_norm", "gated_mlp", "rope", "experts")
 
 # The ways into the operators that do each kind's work.
 _ENTRANCES = {
     "gated_mlp": {Gating.__call__.__code__, project_gated.__code__},
-    "rope": {ops.rope.__code__, rms_norm_rope.__code__, _rotary_call.__code__},
+    "rope": {ops.rope.__code__, rope_one.__code__, rms_norm_rope.__code__, _rotary_call.__code__},
     "experts": {ops.moe.__code__},
 }
 _PUBLIC = {function.__code__ for function in vars(ops).values() if inspect.isfunction(function)}

@@ -165,7 +165,8 @@ def _is_rotation(scope: Scope, function: Any) -> bool:
 
 
 def _is_rotary_name(name: str) -> bool:
-    return "rotary" in name.lower() or "rope" in name.lower().split("_")
+    words = name.lower().strip("_").split("_")
+    return words[0] != "get" and ("rotary" in name.lower() or "rope" in words)  # That one makes tables.
 
 
 def _mapped_kind(module: Any, label: str) -> str:

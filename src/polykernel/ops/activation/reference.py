@@ -32,7 +32,8 @@ def gelu_quick(x: Tensor) -> Tensor:
 
 
 def relu_squared(x: Tensor) -> Tensor:
-    return functional.relu(x).square()
+    positive = functional.relu(x)
+    return positive * positive  # A GPU's autocast would widen `square`.
 
 
 def cat_activation(first: Tensor, x: Tensor, function: str = "gelu_tanh") -> Tensor:
