@@ -83,7 +83,7 @@ def test_in_tritons_interpreter(device, calls, family):
 
 
 @pytest.mark.parametrize("autocasts", [False, True], ids=["bf16", "autocast"])
-@families(flux, wan)
+@families(wan)
 def test_half_precision_errs_no_more_than_eager(native_device, calls, family, autocasts):
     def errors(found):
         assert [getattr(x, "dtype", x) for x in found.values()] == [

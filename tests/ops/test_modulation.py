@@ -42,6 +42,15 @@ def test_group_norm_of_random_layouts(device, data, dtype, is_last, activation):
     assert ops.group_norm(x, groups).stride() == x.stride()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_several_rows_wider_than_a_tile(device, norm):
+    make = Maker(device, torch.float32)
+    x, (gate, scale, shift) = make(2, 4, 8200)[:, 1:] + 3, make(3, 2, 1, 8200)
+    check("gated_add_modulate", (x, gate, make(*x.shape), scale, shift), {"norm": norm})
+    check("modulate", (x, scale, shift), {"norm": norm})
+
+
 @pytest.mark.parametrize("is_last", [False, True])
 def test_a_large_group_far_from_zero_with_an_outlier_first(native_device, is_last):
     make = Maker(native_device, torch.float32)

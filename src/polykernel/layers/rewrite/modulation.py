@@ -152,4 +152,7 @@ def _is_gate(node: Node) -> bool:
 
 
 def _is_branch(scope: Scope, node: Node) -> bool:
-    return any(each.op == "call" and scope.path(each.callee) for each in _origins(node))
+    """One that gains an axis is part of an outer product."""
+    origins = _origins(node)
+    is_result = any(each.op == "call" and scope.path(each.callee) for each in origins)
+    return is_result and all(each.op != "unsqueeze" for each in origins)

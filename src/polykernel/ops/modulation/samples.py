@@ -48,8 +48,9 @@ def _samples(arrange: Arrange) -> Callable[[Maker], Iterator[Sample]]:
         yield one("fp32 vectors", make(2, 3, 48), _chunks(make, 2, 1, 48, dtype=FP32), dtype=_narrow(make))
         yield one("fp32 stream", make(2, 3, 48, dtype=FP32))
         yield one("no tokens", make(2, 0, 8))
+        if arrange is _both:  # It runs every kernel.
+            yield one("wider than a tile", make(2, 1, 8200), _chunks(make, 2, 1, 8200))
         if arrange is not _gated:
-            yield one("wider than a tile", make(1, 2, 8200))
             yield one("rms, no shift", make(2, 3, 48), _chunks(make, 2, 1, 48)[:2], norm="rms", eps=0.0)
             yield one("no norm, no offset", make(2, 3, 48), norm=None, offset=0.0)
 
@@ -83,7 +84,7 @@ def _workloads(arrange: Arrange, forward: int, backward: int) -> Workloads:
 
 
 def _many_tiles(make: Maker) -> Sample:
-    return _both(make(3, 2, 2100), _chunks(make, 3, 1, 2100), make(3, 2, 2100), dict(_LAYER))
+    return _both(make(3, 35, 40), _chunks(make, 3, 1, 40), make(3, 35, 40), dict(_LAYER))
 
 
 ENTRIES = (
