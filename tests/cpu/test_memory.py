@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,9 @@ def test_reads_nothing_beyond_its_inputs(instruction_set, dtype):
             (ops.silu_and_mul, [rows]),
             (ops.add_rms_norm, [rows, rows, row]),
             (ops.layer_norm, [rows, row, row]),
+            (partial(ops.gated_add_modulate, norm="layer"), [rows, row, rows, row, row]),
+            (lambda x, *rest: ops.group_norm(x, 1, *rest, activation="silu"), [(1, 2, width), (2,), (2,)]),
+            (lambda x, *rest: ops.group_norm(x.movedim(-1, 1), 2, *rest), [heads, row, row]),
             (ops.rope, [heads, heads, table, table]),
         ]:
             inputs = [random(*shape, dtype=dtype) for shape in shapes]

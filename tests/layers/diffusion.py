@@ -4,6 +4,12 @@ import pytest
 import torch
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    """TF32 would make much of a difference in the last place. It applies in modules that import this."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 def flux(diffusers, make):
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 4, 8)}
     model = diffusers.FluxTransformer2DModel(

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from layers.diffusion import build, flux, sd3, sdxl, vae, wan, wan_by_token
+from layers.diffusion import build, exact_convolutions, flux, sd3, sdxl, vae, wan, wan_by_token  # noqa: F401
 from layers.models import twins
 from torch import nn
 

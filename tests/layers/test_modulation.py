@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from layers.diffusion import exact_convolutions  # noqa: F401
 from layers.models import WIDTH, assert_agree, step, twins
 from torch import nn
 from torch.nn import functional as F

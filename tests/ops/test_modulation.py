@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polykernel import ops
+from polykernel.ops import grouped_norm
 from polykernel.ops.catalogue import CATALOGUE, Maker
 from support import accuracy
 
@@ -57,6 +58,15 @@ def test_a_large_group_far_from_zero_with_an_outlier_first(native_device, is_las
     x = (make(1, 200, 201, 8).movedim(-1, 1) if is_last else make(1, 8, 200, 201)) + 30
     x[:, :, 0, 0] = 500
     check("group_norm", (x, 2, make(8), make(8)), {"activation": "silu"})
+
+
+def test_a_gpus_autocast_widens_group_norm(device, monkeypatch):
+    def widened(x, *args):
+        return CATALOGUE["group_norm"].reference(x.to(torch.promote_types(x.dtype, torch.float32)), *args)
+
+    monkeypatch.setattr(grouped_norm, "widens_under_autocast", lambda x: True)
+    make = Maker(device, torch.float32)
+    accuracy.check(ops.group_norm, widened, (make(2, 4, 24).bfloat16(), 2, make(4), make(4)))
 
 
 @pytest.mark.parametrize("used", [0, 1])
