@@ -155,9 +155,12 @@ def test_lazily_negated_inputs_and_lazy_zero_gradients(native_device, entry):
     negated = [torch._neg_view(-arg) for arg in args]
     torch.testing.assert_close(accuracy.run(function, negated)[0], expected)
     # The gradient of torch.sgn is such a tensor. It has no memory at all.
-    zeros = [torch._efficientzerotensor(grad.shape, device=grad.device) for grad in upstream]
-    gradients = accuracy.run(function, args, upstream=zeros)[0][len(upstream) :]
-    assert all(gradient.count_nonzero() == 0 for gradient in gradients)
+    # A slice of one, as from the backward of `torch.cat`, still has an address.
+    for offset in (0, 16):
+        lazy = (torch._efficientzerotensor(offset + x.numel(), device=x.device) for x in upstream)
+        zeros = [each[offset:].view(grad.shape) for each, grad in zip(lazy, upstream, strict=True)]
+        gradients = accuracy.run(function, args, upstream=zeros)[0][len(upstream) :]
+        assert all(gradient.count_nonzero() == 0 for gradient in gradients)
 
 
 @differentiable_entries

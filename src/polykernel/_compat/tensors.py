@@ -30,7 +30,11 @@ def _lacks_storage(tensor: Tensor) -> bool:
 
 
 def _lacks_memory(tensor: Tensor) -> bool:
-    return _lacks_storage(tensor) or not (tensor.is_meta or tensor.data_ptr() or tensor.numel() == 0)
+    if _lacks_storage(tensor):
+        return True
+    return not (
+        tensor.is_meta or tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+    )
 
 
 def _empty_strided(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Tensor:

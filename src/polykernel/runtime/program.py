@@ -11,6 +11,8 @@ from .launcher import native
 from .plan import VECTOR_BYTES, Buffer, Plan
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# A slice of lazy zeros has its offset for an address. Few real tensors lie this low, so few are asked.
+_LARGEST_OFFSET = 2**40
 
 Program = Callable[..., Any]
 Results = Buffer | tuple[Buffer, ...] | list[Buffer] | None
@@ -28,7 +30,8 @@ def python_signature(
         if type(arg) in PLAIN_TENSORS:
             address = arg.data_ptr()
             key += (arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, arg.is_neg())
-            key.append(address % VECTOR_BYTES if address else None)
+            has_memory = address >= _LARGEST_OFFSET or (address and not is_zero_tensor(arg))
+            key.append(address % VECTOR_BYTES if has_memory else None)
         elif isinstance(arg, (list, tuple)):
             key += (type(arg), python_signature(arg, None))
         else:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._compat.tensors import is_zero_tensor
 from .._checks import check_number, check_option, check_shape, check_tensor
 from .._op import OPERATORS, Derivative, Gradients, Needs, Operator, P, operator
 from .._shards import Shards, any_axis, rows
@@ -112,8 +111,6 @@ def _(needs: Needs, result: Tensor, first: Tensor, x: Tensor, function: str) -> 
     (needs_first, needs_x, *_), width = needs, first.shape[-1]
 
     def backward(grad: Tensor, *saved: Tensor) -> Gradients:
-        if is_zero_tensor(grad):  # It has no memory, and yet a slice of it has an address.
-            grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
         d_first, d_activation = grad.narrow(-1, 0, width), grad.narrow(-1, width, grad.shape[-1] - width)
         d_x = OPERATORS[f"{function}_backward"](d_activation, *saved, True)[0] if needs_x else None
         return d_first if needs_first else None, d_x

@@ -35,7 +35,10 @@ def backward(of: Any, *others: Any) -> list[Any]:
 def _backward(plan: Plan, of: Any, grad: Buffer, final_grad: Buffer | None, options: Options) -> list[Buffer]:
     documents, by_head = documents_in(of.v, of.cu_seqlens), of.v.shape[:3]
     shapes = *[(*by_head, of.k.shape[3])] * 2, by_head, by_head, of.skip and (documents, by_head[2])
-    found = [plan.empty(of.v.shape, of.v.dtype), *(x and plan.empty(x, torch.float32) for x in shapes)]
+    found: list[Any] = [
+        plan.empty(of.v.shape, of.v.dtype),
+        *(x and plan.empty(x, torch.float32) for x in shapes),
+    ]
     found.append(of.initial_state and _states(plan, of, documents))
     grad, final_grad = mapped(plan.contiguous, Buffer, (grad, final_grad))
     _call(

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ..._compat.tensors import is_zero_tensor
+
 
 def _load() -> Any:
     try:
@@ -12,7 +14,7 @@ def _load() -> Any:
     except ImportError:
         return None
     table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    return module if module.connect(torch.Tensor, torch.nn.Parameter, table) else None
+    return module if module.connect(torch.Tensor, torch.nn.Parameter, is_zero_tensor, table) else None
 
 
 native = _load()

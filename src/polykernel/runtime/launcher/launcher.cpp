@@ -19,20 +19,23 @@ namespace polykernel {
 namespace {
 
 constexpr uint64_t kVectorBytes = 16;
+constexpr uint64_t kLargestOffset = uint64_t{1} << 40;  // As in runtime/program.py.
 constexpr size_t kMaxParameters = 64;
 
 PyTypeObject* tensor_type = nullptr;
 PyTypeObject* parameter_type = nullptr;
 PyObject* requires_grad_name = nullptr;
 PyObject* is_neg = nullptr;
+PyObject* is_zero_tensor = nullptr;
 
-bool connect(nb::handle tensor, nb::handle parameter, nb::handle capsule) {
+bool connect(nb::handle tensor, nb::handle parameter, nb::object is_zero, nb::handle capsule) {
   if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return false;
   exchange = static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.ptr());
   requires_grad_name = PyUnicode_InternFromString("requires_grad");
   is_neg = nb::getattr(tensor, "is_neg").release().ptr();
+  is_zero_tensor = is_zero.release().ptr();
   return exchange->major == 1 && exchange->view != nullptr;
 }
 
@@ -74,7 +77,10 @@ class Key {
     const TensorView view = view_of(tensor);
     put(tensor_type);
     put(view.device_type), put(view.device_index), put(view.dtype), put(view.ndim);
-    const uint64_t misalignment = view.data == nullptr ? kVectorBytes : view.address() % kVectorBytes;
+    const bool lacks_memory =
+        view.data == nullptr ||
+        (view.address() < kLargestOffset && nb::handle(is_zero_tensor)(nb::handle(tensor)).ptr() == Py_True);
+    const uint64_t misalignment = lacks_memory ? kVectorBytes : view.address() % kVectorBytes;
     put(static_cast<uint8_t>(misalignment * 4 + negated * 2 + requires_grad));
     for (int axis = 0; axis < view.ndim; ++axis) put(view.shape[axis]), put(view.strides[axis]);
   }
@@ -218,7 +224,7 @@ class Program {
 NB_MODULE(_launcher, module) {
   using namespace polykernel;
   nb::set_leak_warnings(false);  // Cached programs live until the process ends.
-  module.def("connect", &connect, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("connect", &connect, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("signature", &signature, nb::arg(), nb::arg().none(), nb::arg().none() = nb::none(), nb::arg() = 0);
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::vector<size_t>, nb::object, std::vector<nb::tuple>, nb::tuple, nb::object>())
