@@ -158,6 +158,13 @@ def test_several_packed_rows_take_one_call(native_device, reentrant):
     assert {each.calls for each in entries(model)} == {1 if reentrant is None else 2}
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_inside_a_layer(native_device, reentrant):
+    model, eager = (each.train() for each in twins("zamba2", native_device))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_equals_its_documents(model, eager, two_packed_rows(native_device))
+
+
 def test_positions_separate_nothing_where_attention_ignores_them(native_device):
     batch, models = two_packed_rows(native_device), twins("qwen3_5_text", native_device)
     for options in ({"use_cache": True}, {"use_cache": False, "attention_mask": batch["input_ids"] > 0}):

@@ -1,4 +1,4 @@
-"""How a row's documents reach the recurrences: by a keyword to each layer, and within it by the thread.
+"""How a row's documents reach the recurrences: by a keyword, or from their layer by the thread.
 
 A keyword survives a checkpoint and is an input of a CUDA graph, but not every layer hands it on.
 """
@@ -8,12 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import ref
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from ..._compat.versions import version_of
 from ...ops._context import may_wait
 from ...recognize.formulas import Refusal
+from ..calls import replayed
 
 KEYWORD = "polykernel_cu_seqlens"  # Over all the rows, one after another.
 _BOUNDS = "cu_seqlens", "cu_seq_lens_q"
@@ -32,6 +33,7 @@ class Documents:
 class _Current(threading.local):
     def __init__(self) -> None:
         self.of_layer: Tensor | None = None
+        self.has_gradients = False  # In that layer.
         self.are_unused = False  # The latest layer's, as when its mixer has been patched.
         self.of_mixer: Documents | None = None
         self.checked: Any = lambda: None, None, None  # Each layer gets the same bounds, and a look waits.
@@ -44,17 +46,24 @@ def with_documents(forward: Callable[..., Any]) -> Callable[..., Any]:
     """For a layer that has a mixer inside."""
 
     def layer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (bounds := kwargs.pop(KEYWORD, None)) is None and is_packed(kwargs):
+        if (bounds := kwargs.get(KEYWORD)) is None and is_packed(kwargs):
             bounds = given_bounds(hidden_states_in(args, kwargs), kwargs)
         if bounds is None:
             return forward(self, *args, **kwargs)
         before, CURRENT.of_layer, CURRENT.are_unused = CURRENT.of_layer, bounds, True
+        CURRENT.has_gradients = is_grad_enabled()
         try:
             return forward(self, *args, **kwargs)
         finally:
             CURRENT.of_layer = before
 
     return layer
+
+
+def layers_bounds(mixer: object) -> Tensor | None:
+    """In a reentrant checkpoint inside the layer, the recomputation could not know them."""
+    is_reentrant = CURRENT.has_gradients and not is_grad_enabled()
+    return replayed(mixer, "documents", None if is_reentrant else CURRENT.of_layer)
 
 
 def is_packed(keywords: Mapping[str, Any]) -> bool:

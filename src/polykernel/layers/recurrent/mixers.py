@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .documents import CURRENT, PACKED, Documents, given_bounds, hidden_states_in, is_packed
+from .documents import (
+    CURRENT,
+    KEYWORD,
+    PACKED,
+    Documents,
+    given_bounds,
+    hidden_states_in,
+    is_packed,
+    layers_bounds,
+)
 
 _PACKAGES = "fla", "mamba_ssm", "causal_conv1d"  # With them, transformers has kernels for packed batches.
 
@@ -21,11 +30,12 @@ def keeping_apart(forward: Callable[..., Any], kinds: frozenset[str] | None) -> 
     """`kinds` are those of its recurrences, if all are ours."""
 
     def mixer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if CURRENT.of_layer is None and not is_packed(kwargs):
+        bounds = kwargs.pop(KEYWORD) if KEYWORD in kwargs else layers_bounds(self)
+        if bounds is None and not is_packed(kwargs):
             return forward(self, *args, **kwargs)
         if (x := hidden_states_in(args, kwargs)) is None:
             return forward(self, *args, **kwargs)
-        bounds = given_bounds(x, kwargs) if CURRENT.of_layer is None else CURRENT.of_layer
+        bounds = given_bounds(x, kwargs) if bounds is None else bounds
         # A cache would carry one document's state to the next.
         may_split = not any(hasattr(each, "get_seq_length") for each in (*args, *kwargs.values()))
         is_served = kwargs.get("seq_idx") is not None and any(name in sys.modules for name in _PACKAGES)
