@@ -205,6 +205,11 @@ def test_pads_are_dropped_with_lora_under_checkpointing(device, reentrant):
     assert assert_padded_alike(models).calls == 1
 
 
+def test_pads_stay_for_a_scan_that_is_written_out(native_device):
+    padding = assert_padded_alike(twins("minimax", native_device), use_cache=False)
+    assert not padding.calls and "layers.1 has no attention" in padding.reason
+
+
 def test_pads_stay_for_a_cache(native_device):
     (reason,) = assert_padded_alike(twins("qwen3_5_text", native_device)).fallbacks
     assert "use_cache=False" in reason

@@ -486,7 +486,7 @@ def test_the_report_knows_without_weights_or_a_call():
     with torch.device("meta"):
         plain, hybrid = causal_lm("llama"), causal_lm("minimax")
     assert entry(polykernel.kernelize(plain), "padding") in polykernel.report(plain).replaced
-    assert "layers.1 has a cache of its own kind" in entry(polykernel.kernelize(hybrid), "padding").reason
+    assert "no plain mask" in entry(polykernel.kernelize(hybrid), "padding").reason
 
 
 def test_one_proof_serves_all_lengths_and_leaves_no_trace(llamas, native_device, monkeypatch):

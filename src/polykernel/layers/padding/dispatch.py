@@ -51,7 +51,7 @@ class TwinMode(TorchDispatchMode):  # type: ignore[misc]
             with use_backend("reference") if is_ours else nullcontext():
                 result = func(*args, **kwargs)
         # Qwen3.5 splits off the tokens whose states it must keep, which are none.
-        is_rest = self._twin.is_recurrent and name == "slice" and not result.numel()
+        is_rest = self._twin.mixers and name == "slice" and not result.numel()
         if in_layer and self._packing is not None and not is_rest:
             _refuse_mixing(name, args, kwargs, result, self._packing.count)
         return result

@@ -74,7 +74,7 @@ class _Trial:
         self._inputs = sample_inputs(twin.model, call)
         first = (torch.arange(LENGTH) == 0) & call.zeroes
         self._kept = kept_positions(real_positions(), [], first, whole_rows=True)
-        if twin.is_recurrent:
+        if twin.mixers:
             self._inputs["use_cache"] = False  # A call that has one keeps its pads.
             self._kept = with_all_before(self._kept)
             self._kept[-1, :7] = True  # For a prime count.
@@ -107,7 +107,7 @@ class _Trial:
             has_users_code=any(map(has_users_code, modules)),
             is_causal=all(each.sees.causal for each in self._layouts),
             is_sdpa=all(each.dtype == torch.bool for each in self._layouts),
-            is_recurrent=self._twin.is_recurrent,
+            is_recurrent=bool(self._twin.mixers),
             has_dropout=drop.drew_dropout,
             adapters_draw=self._twin.adapters_draw,
         )
@@ -159,7 +159,8 @@ class _Trial:
     def _learn_arguments(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name, tensors = self._names[layer], [*tensors_in(args, kwargs)]
         masks = [each for _, each in tensors if type(each) is Mask and each.meaning.batch]
-        if not (masks or any(batch_behind(each) for _, each in tensors)):
+        has_mixer = not self._twin.mixers.isdisjoint(layer.modules())
+        if not (masks or (has_mixer and any(batch_behind(each) for _, each in tensors))):
             return
         if len(masks) > 1 or any(each.made is not None for each in masks):
             raise Refusal(f"{name} gets several masks, or one that the model has worked on")

@@ -46,7 +46,8 @@ class Twin:
         self._offset = 0
         self.layers: set[nn.Module] = set()
         """Those that can drop pads."""
-        self.is_recurrent = False
+        self.mixers: set[nn.Module] = set()
+        """Those that call a recurrence of ours."""
         self._twins = plain_copies(originals)
         for module, twin in self._twins.items():
             self._fill(module, twin)
@@ -94,7 +95,8 @@ class Twin:
             table(twin).update(made)  # type: ignore[attr-defined]
         if fusions := _fusions_for_masks(module):
             twin.forward = MethodType(_forward(type(module).forward, fusions), twin)
-        self.is_recurrent |= any(isinstance(each, RecurrenceCall) for each in fusions)
+        if any(isinstance(each, RecurrenceCall) for each in fusions):
+            self.mixers.add(twin)
         if any(isinstance(each, Wrapper) for each in fusions):
             self.layers.add(twin)
 
