@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
@@ -310,3 +311,30 @@ def test_a_group_norm_that_does_more_is_skipped():
         warnings.simplefilter("ignore")
         (entry,) = polykernel.report(polykernel.kernelize(Doubled(2, 4))).skipped
     assert (entry.kind, entry.reason) == ("group_norm", "it does more than call group_norm")
+
+
+class Widening(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.float()).to(x.dtype)
+
+
+def test_a_norm_whose_name_does_not_say_so(native_device):
+    model, eager = twins(Block(Widening(WIDTH, elementwise_affine=False)).to(native_device))
+    x = torch.randn(2, 5, WIDTH, device=native_device)
+    torch.testing.assert_close(model(x), eager(x))
+    assert [each.calls for each in polykernel.report(model).replaced if each.kind == "modulation"] != [0]
+
+
+class Swallowing(Block):
+    def forward(self, x):
+        gate, scale, shift = self.split(x)
+        h = x
+        with suppress(RuntimeError):
+            x = x + gate * self.mix(x)
+            h = self.norm(x) * (1 + scale) + shift[..., :3]
+        return h + x
+
+
+def test_an_error_that_the_model_swallows(native_device):
+    (model, eager), x = twins(Swallowing().to(native_device)), torch.randn(2, 5, WIDTH, device=native_device)
+    torch.testing.assert_close(model(x), eager(x))

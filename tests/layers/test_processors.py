@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import permutations
 
 import pytest
 import torch
@@ -292,3 +293,21 @@ def test_the_norms_input_may_be_overwritten_before_backward(fused):
     ours, theirs = (torch.autograd.grad(module(a, b, tables).float().sum(), a)[0] for module in modules)
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
     assert fused == [False]
+
+
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+class Rotating(nn.Module):
+    def forward(self, x, cos, sin):
+        return rotated(x, cos, sin)
+
+
+def test_a_rotation_keeps_any_order_in_memory(native_device):
+    model, tables = polykernel.kernelize(Rotating()), torch.randn(2, 1, 5, 1, 8, device=native_device)
+    for order in permutations(range(4)):
+        x = torch.empty_permuted((2, 5, 3, 8), order, device=native_device).normal_()
+        torch.testing.assert_close(model(x, *tables), rotated(x, *tables), check_stride=True)
+    assert polykernel.report(model).replaced[0].calls

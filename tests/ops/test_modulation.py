@@ -98,6 +98,7 @@ def test_a_frozen_gate_or_scale_saves_no_activation(native_device):
         ("eps", lambda: ops.gated_add_modulate(X, VECTOR, X, VECTOR, eps=-1.0)),
         ("dtype", lambda: ops.gated_add(X, VECTOR, X, dtype=torch.int32)),
         ("residual", lambda: ops.gated_add(VECTOR, VECTOR, X)),
+        ("dtype", lambda: ops.modulate(X, X, dtype=torch.float8_e4m3fn)),
         ("num_groups", lambda: ops.group_norm(X, 2)),
         ("weight", lambda: ops.group_norm(X, 3, torch.ones(4))),
         ("activation", lambda: ops.group_norm(X, 3, activation="gelu")),

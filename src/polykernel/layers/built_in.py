@@ -22,6 +22,7 @@ from .overwritten import saving_copies
 
 # Below this many elements a launch costs more than the work, and torch's own call from C++ is the cheapest.
 SMALL_INPUT = 1 << 20
+_SMALL_MAP, _MANY_MAPS = 32, 1024  # The C++ group norm takes at least a whole vector for each feature map.
 
 SETTINGS_CHANGED = "its settings have changed since kernelize"
 EXTRA_ARGUMENTS = "it was called with other arguments than were confirmed"
@@ -114,6 +115,13 @@ def run_group_norm(
     is_last = is_channels_last(x)
     if not (is_last or x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
         return "its input is neither contiguous nor channels-last"
+    if (
+        x.is_cpu
+        and not is_last
+        and x.shape[0] * x.shape[1] >= _MANY_MAPS
+        and x.shape[2:].numel() < _SMALL_MAP
+    ):
+        return "its feature maps are small, and torch's kernel is faster for those"
     count_call(module, "group_norm", x)
     is_reordered = is_last and not _keeps_channels_last(x.device)
     if not is_last or (is_reordered and not is_order_free):

@@ -264,7 +264,8 @@ def _activation(call: Node, callee: Any, scope: Scope) -> Any:
     """What the callee computes, or None if there is no sign that it is an activation."""
     options = {name: each.value for name, each in call.keywords.items()}
     if isinstance(callee, nn.Module) and not options and candidate_kind(callee) == "activation":
-        found = scope.recognizer.layer(callee)
+        if not isinstance(found := scope.recognizer.layer(callee), (Activation, Unrecognized)):
+            return None  # A norm with no weight.
         is_replaced = callee in scope.formulas or isinstance(found, Unrecognized)
         return found if is_replaced else Unrecognized("it does not run the built-in kernel")
     if isfunction(callee) or isbuiltin(callee):

@@ -104,6 +104,8 @@ def _holders(scope: Scope, norm: Node, last: Node, own: Collection[Node]) -> tup
     # Fused, the norm's gradient joins the sum's inside one kernel. Code that holds the sum could tell.
     if not all(only_reads(user, total) for user in total.uses() if user is not norm):
         return None
+    if any(isinstance(user.syntax, ast.With) for user in others):  # It may swallow the modulation's error.
+        return None
     if total.arms != last.arms or any(user.index <= last.index for user in others):
         return None
     if any(between(scope, total.index + 1, last, own)):

@@ -30,7 +30,7 @@ _UNUSUAL = "its arguments are not the q, k, cos and sin that the mapped kernel e
 _OTHER_ARGUMENTS = Unrecognized("it is not called with one or two tensors, its tables and constants")
 _CHANGED = "its rotary function has changed since kernelize"
 _HOOKED = "a layer inside it has a hook"
-_UNCONFIRMED = "its tensors' shapes or dtypes were not confirmed"
+_UNCONFIRMED = "its tensors' shapes, strides or dtypes were not confirmed"
 
 # A layout, with its tables' axis for heads and their rank if those are not the operator's.
 Form = tuple[Rope, int, int]
@@ -206,6 +206,19 @@ def fitting(forms: list[Form], arguments: Sequence[Any], shape: Any = None) -> t
     return None
 
 
+def _has_operators_order(x: Tensor) -> bool:
+    """Eager's result lies in memory as `x` does, and a later `view` may rely on that.
+
+    The operator's has the batch outermost and the head innermost.
+    """
+    strides = x.stride()
+    if len(strides) == 4 and strides[3] == 1 and strides[0] >= strides[1] and strides[0] >= strides[2]:
+        return True
+    steps = [stride for stride, size in zip(strides, x.shape, strict=True) if size > 1 and stride]
+    has_batch = len(strides) == 4 and x.shape[0] > 1 and strides[0] > 0
+    return all(steps[-1] <= each and (not has_batch or each <= steps[0]) for each in steps)
+
+
 def heads_axis_of(rope: Rope, q: Any, k: Any, cos: Any, sin: Any, shape: Any = None) -> int | None:
     """The operator's `unsqueeze_dim`, or None for tensors unlike those that the function was confirmed on."""
     is_plain = type(q) is type(k) is type(cos) is type(sin) is Tensor
@@ -215,6 +228,8 @@ def heads_axis_of(rope: Rope, q: Any, k: Any, cos: Any, sin: Any, shape: Any = N
     if dtypes != (k.dtype, sin.dtype) or dtypes not in rope.dtypes or q.is_nested:
         return None
     if not q.device == k.device == cos.device == sin.device:  # The function may move them.
+        return None
+    if shape is None and not (_has_operators_order(q) and _has_operators_order(k)):
         return None
     q_shape, k_shape, table = shape or q.shape, shape or k.shape, cos.shape
     for dimensions, heads_axis in rope.layouts:

@@ -210,8 +210,9 @@ def _check_vector(name: str, value: Tensor, x: Tensor) -> None:
 
 
 def _check_dtype(dtype: object) -> None:
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"dtype must be None or a floating-point dtype; got {dtype!r}")
+    is_valid = isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
+    if dtype is not None and not is_valid:
+        raise TypeError(f"dtype must be None, or a floating-point dtype of 16 bits or more; got {dtype!r}")
 
 
 @planned
