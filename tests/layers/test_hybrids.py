@@ -17,6 +17,7 @@ from architectures.sweep import _perturbed
 from layers.adapters import adapted, checkpointed
 from layers.batches import counts
 from layers.generating import cache_of, generated
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 
 import polykernel
 from polykernel import ops
@@ -141,11 +142,11 @@ def two_packed_rows(device):
 
 
 @pytest.mark.parametrize("has_bounds", [True, False])
-@pytest.mark.parametrize("name", [WHOLE[0], "lfm2_moe", "jamba", *WHOLE[2:], *PARTLY])
+@pytest.mark.parametrize("name", [WHOLE[0], "lfm2_moe", "jamba", "bamba", *WHOLE[2:], *PARTLY])
 def test_a_packed_batch_equals_its_documents(native_device, name, has_bounds):
     if name == "qwen4_text" and not has_bounds:
         pytest.skip("its attention does not look at the positions")
-    model, eager = (each.eval() for each in twins(name, native_device))
+    model, eager = (each.train() for each in twins(name, native_device))
     assert_equals_its_documents(model, eager, flattened(native_device, has_bounds=has_bounds))
 
 
@@ -163,6 +164,33 @@ def test_a_checkpoint_inside_a_layer(native_device, reentrant):
     model, eager = (each.train() for each in twins("zamba2", native_device))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_equals_its_documents(model, eager, two_packed_rows(native_device))
+
+
+@pytest.mark.parametrize("kind", [*CheckpointImpl])
+def test_a_checkpoint_round_a_mixer(native_device, kind):
+    model, eager = (each.train() for each in twins("qwen3_5_text", native_device))
+    for layer in (model.model.layers[0], eager.model.layers[0]):
+        layer.linear_attn = checkpoint_wrapper(layer.linear_attn, kind)
+    assert_equals_its_documents(model, eager, two_packed_rows(native_device))
+    assert_padded_alike((model, eager), use_cache=False)
+
+
+def test_hooks_see_the_rows_of_a_packed_batch(native_device):
+    (model, eager), shapes = twins("qwen3_5_text", native_device), []
+    model.model.layers[0].linear_attn.out_proj.register_forward_hook(
+        lambda _, x, y: shapes.append(y.shape[:2])
+    )
+    batch = two_packed_rows(native_device) | {"cu_seq_lens_q": torch.tensor([0, 13, 21, 31, 41, 42])}
+    assert_equals_its_documents(model, eager, batch)
+    assert shapes == [(2, 21)]
+
+
+@pytest.mark.parametrize("change", [{"use_cache": True}, {"position_ids": None}])
+def test_bounds_that_attention_ignores_are_refused_as_untouched(native_device, change):
+    batch = flattened(native_device, has_bounds=True) | {"use_cache": False} | change
+    for model in twins("qwen3_5_text", native_device):
+        with pytest.raises(ValueError, match="packed sequences"):
+            model(**batch)
 
 
 def test_positions_separate_nothing_where_attention_ignores_them(native_device):
@@ -285,6 +313,18 @@ def test_pickles_and_compiles(native_device):
         ours, theirs = (each(input_ids=ids, use_cache=False)[0] for each in (compiled, eager.model))
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     assert "linear_attention" in graphs[0] and "causal_conv1d" in graphs[0]
+    # The compiler has left names such as `__import_polykernel_dot_ops_dot_scan` in the model's module.
+    assert assert_padded_alike(twins("qwen3_5_text", native_device), use_cache=False).calls == 1
+
+
+def test_a_trace(native_device):
+    (model, eager), ids = twins("qwen3_5_text", native_device), tokens(native_device)
+    model.requires_grad_(False)
+    with warnings.catch_warnings(action="ignore"):
+        traced = torch.jit.trace(
+            lambda ids: model(input_ids=ids, use_cache=False).logits, ids, check_trace=False
+        )
+    torch.testing.assert_close(traced(ids), eager(input_ids=ids).logits, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow

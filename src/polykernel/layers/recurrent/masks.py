@@ -14,7 +14,7 @@ from ..attention.masks import Batch, batch_of, on_host
 from ..attention.packing import to_device
 from ..attention.recognition import ROLES, document_starts
 from ..calls import replayed
-from .documents import KEYWORD, is_packed
+from .documents import KEYWORD
 
 _BATCH = "_polykernel_batch"
 
@@ -36,40 +36,55 @@ def recurrent_mask_function_for(
 
     def create(*args: Any, **kwargs: Any) -> Any:
         mask = function(*args, **kwargs)
-        given = {ROLES.get(name): value for name, value in kwargs.items() if value is not None}
+        given = {ROLES.get(name): value for name, value in kwargs.items()}
         if args or not is_recurrent_mask_function(function):
             return mask
-        if not is_packed(keywords) and (bounds := _bounds_of(given, copies, is_all_ours)) is not None:
+        if (bounds := _bounds_of(given, keywords, copies, is_all_ours)) is not None:
             keywords[KEYWORD] = bounds
         if is_all_ours and type(mask) is Tensor and not is_compiling():
             batch = replayed(module, "batch", batch_of(given.get("attention_mask")))
             if batch is not None and batch.packing is not None and mask.shape == batch.real.shape:
                 setattr(mask := mask.view_as(mask), _BATCH, batch)
-                if "cache" in given:
+                if given.get("cache") is not None:
                     batch.drop.refusal = "its recurrent layers fill a cache; pass use_cache=False"
         return mask
 
     return create
 
 
-def _bounds_of(given: dict[Any, Any], copies: dict[int, Any], is_all_ours: bool) -> Tensor | None:
-    """Where transformers' attention takes a break in the positions for the start of a document."""
-    embeds, positions = given.get("embeds"), given.get("position_ids")
-    if embeds is None or positions is None or "attention_mask" in given or "cache" in given:
+def _bounds_of(
+    given: dict[Any, Any], keywords: dict[str, Any], copies: dict[int, Any], is_all_ours: bool
+) -> Tensor | None:
+    """Only those that the model's attention goes by too. Any other batch is left as the model takes it."""
+    embeds, positions, cache = given.get("embeds"), given.get("position_ids"), given.get("cache")
+    if embeds is None or cache is not None or (is_compiling() and not is_all_ours):
         return None
     rows, length = embeds.shape[:2]
-    if positions.dim() != 2 or positions.shape[0] not in (1, rows) or positions.shape[1] != length:
+    named: Any = keywords.get("cu_seq_lens_q")
+    is_flash = "flash" in (attention_implementation(given.get("config")) or "")
+    is_named = isinstance(named, Tensor) and named.dim() == 1 and named.shape[0] > 1 and rows == 1
+    if given.get("attention_mask") is not None or (is_flash and rows != 1):
         return None
-    if length < 2 or (rows != 1 and "flash" in (attention_implementation(given.get("config")) or "")):
+    # An export cannot count the documents. Some models go by the keyword, or have no attention.
+    if is_named and (is_flash or is_exporting() or "position_ids" not in given or named.shape[0] == 2):
+        return _checked(named, length, embeds.device)
+    if positions is None or positions.shape not in ((1, length), (rows, length)) or length < 2:
         return None
     if is_compiling():
-        if is_exporting() or not is_all_ours:  # The number of documents would have to be fixed.
+        if is_exporting():
             return None
         bounds = _starts_as_bounds(document_starts(positions).expand(rows, length))
         torch._check(bounds.shape[0] >= 2)
         return bounds
     starts = on_host((rows, length), None, positions, None, copies)[1] if may_wait(positions) else None
     return None if starts is None else to_device(_starts_as_bounds(starts), embeds.device)
+
+
+def _checked(bounds: Tensor, length: int, device: torch.device) -> Tensor | None:
+    """Where the host cannot look, the operators check them on the device."""
+    if may_wait(bounds) and bounds[[0, -1]].tolist() != [0, length]:
+        return None
+    return bounds.to(device, copy=True)
 
 
 def _starts_as_bounds(starts: Tensor) -> Tensor:

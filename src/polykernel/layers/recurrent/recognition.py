@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,8 +19,8 @@ from .stand_ins import CONV, LINEAR_ATTENTION
 Calls = Iterator[tuple[tuple[Any, ...], dict[str, Any]]]
 Draw = Callable[..., Tensor]
 _RECURRENT = re.compile("conv1d|scan|state_update|delta_rule|kda|kimi_delta")
-# The first two call the hooks, and the last does nothing without mamba_ssm.
-_ROUND_HOOKS = "causal_conv1d_forward", "mamba2_scan_forward", "mamba2_split_conv1d_scan_combined"
+_ROUND_HOOKS = "causal_conv1d_forward", "mamba2_scan_forward"
+_WHOLE_MIXER = "mamba2_split_conv1d_scan_combined"  # It does nothing without mamba_ssm.
 _TOKENS, _TOLERANCE = 70, 1e-3  # More than a chunk.
 
 
@@ -87,10 +88,13 @@ HOOKS = {
 def has_other_recurrences(function: Any) -> bool:
     """Whether its model has any that we do not stand in for, and that might not keep documents apart."""
     names = inspect.unwrap(function).__globals__
-    return any(map(_is_others, names))
+    # torch.compile adds the modules that it has imported.
+    return any(_is_others(name) for name, value in [*names.items()] if callable(value))
 
 
 def _is_others(name: str) -> bool:
+    if name == _WHOLE_MIXER:
+        return "mamba_ssm" in sys.modules
     return bool(_RECURRENT.search(name)) and name not in HOOKS and name not in _ROUND_HOOKS
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import ops
 from ...ops._context import autocast_dtype
 from ...recognize.formulas import Refusal
-from .documents import cu_seqlens_for
+from .documents import in_documents, in_rows
 from .recomputed import remember, saving_no_convolution
 
 CONV, LINEAR_ATTENTION = "causal_conv", "linear_attention"
@@ -27,10 +27,10 @@ def convolve(
 ) -> Tensor:
     if dilation != 1 or activation not in _ACTIVATIONS or weight.shape[:-1] != hidden_states.shape[1:2]:
         raise Refusal("it has a dilation, several filters for a channel, or another activation than SiLU")
-    bounds = cu_seqlens_for(x := hidden_states.mT, keywords)
+    bounds, x = in_documents(keywords, hidden_states.mT)
     result: Any = ops.causal_conv1d(x, weight, bias, activation=activation, cu_seqlens=bounds)
     remember(result, x, weight, bias, activation=activation, cu_seqlens=bounds)
-    return result.to(x.dtype).mT  # type: ignore[no-any-return]
+    return in_rows(result, hidden_states.mT).to(x.dtype).mT
 
 
 def convolve_step(
@@ -61,8 +61,8 @@ def delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    bounds = _bounds_of_scan(value, initial_state, keywords)
-    (q, k, v), context = _operands(query, key, value)
+    bounds, q, k, v, g, beta = _in_documents(keywords, initial_state, query, key, value, g, beta)
+    (q, k, v), context = _operands(q, k, v)
     with context, saving_no_convolution():
         output, state = ops.gated_delta_rule(
             q,
@@ -74,7 +74,7 @@ def delta_rule(
             initial_state=initial_state,
             cu_seqlens=bounds,
         )
-    return output.to(query.dtype), state if output_final_state else None
+    return in_rows(output, query).to(query.dtype), state if output_final_state else None
 
 
 def delta_step(
@@ -114,8 +114,8 @@ def scan(
     """Its output is in fp32, as theirs is."""
     if keywords.get("z") is not None or (D is not None and D.dim() != 1):
         raise Refusal("it has a gate, or a D for each channel")
-    bounds = _bounds_of_scan(hidden_states, initial_states, keywords)
-    (x, B, C), context = _operands(hidden_states, B, C)
+    bounds, x, dt, B, C = _in_documents(keywords, initial_states, hidden_states, dt, B, C)
+    (x, B, C), context = _operands(x, B, C)
     with context, saving_no_convolution():
         output, state = ops.ssd_scan(
             x,
@@ -130,7 +130,7 @@ def scan(
             initial_state=initial_states,
             cu_seqlens=bounds,
         )
-    output = output.float()
+    output = in_rows(output, hidden_states).float()
     return (output, state.contiguous()) if return_final_states else output
 
 
@@ -166,13 +166,12 @@ def _by_head(x: Tensor, axes: int) -> Tensor:
     return x
 
 
-def _bounds_of_scan(x: Tensor, state: Tensor | None, keywords: dict[str, Any]) -> Tensor | None:
-    if x.dtype == torch.float64:
+def _in_documents(keywords: dict[str, Any], state: Tensor | None, *tensors: Tensor) -> tuple[Any, ...]:
+    if tensors[0].dtype == torch.float64:
         raise Refusal("it was in float64, which its own code rounds to fp32")
-    bounds = cu_seqlens_for(x, keywords)
-    if bounds is not None and state is not None and len(state) != len(bounds) - 1:
+    if (found := in_documents(keywords, *tensors))[0] is not None and state is not None:
         raise Refusal("it had a state for each row, but several documents in one")
-    return bounds
+    return found
 
 
 def _operands(*tensors: Tensor) -> tuple[list[Tensor], Any]:

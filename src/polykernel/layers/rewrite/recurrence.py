@@ -77,7 +77,7 @@ def _switch(known: Any) -> Callable[..., Any]:
             result = stand_in(*args, **kwargs)
         except Refusal as refusal:
             count_fallback(module, kind, "compiled" if is_dynamo_compiling() else str(refusal))
-            if documents is not None and documents.may_split:
+            if documents is not None:
                 raise Unseparated from None
             return known(*args, **kwargs)
         if documents is not None:

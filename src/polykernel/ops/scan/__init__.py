@@ -116,7 +116,7 @@ def ssd_step(
 
 
 def _delta_options(q: Tensor, scale: float | None, normalize_qk: bool) -> Options:
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else as_python(scale)
+    scale = max(int(q.shape[-1]), 1) ** -0.5 if scale is None else as_python(scale)
     check_number("scale", scale)
     return Options(True, bool(normalize_qk), float(scale))
 
