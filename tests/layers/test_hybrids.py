@@ -186,11 +186,16 @@ def test_hooks_see_the_rows_of_a_packed_batch(native_device):
 
 
 @pytest.mark.parametrize("change", [{"use_cache": True}, {"position_ids": None}])
-def test_bounds_that_attention_ignores_are_refused_as_untouched(native_device, change):
+def test_bounds_that_attention_ignores_are_taken_as_untouched(native_device, change):
     batch = flattened(native_device, has_bounds=True) | {"use_cache": False} | change
-    for model in twins("qwen3_5_text", native_device):
+    model, eager = twins("qwen3_5_text", native_device)
+    try:
+        expected = eager(**batch).logits
+    except ValueError:
         with pytest.raises(ValueError, match="packed sequences"):
             model(**batch)
+    else:
+        torch.testing.assert_close(model(**batch).logits, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_positions_separate_nothing_where_attention_ignores_them(native_device):

@@ -1,7 +1,7 @@
 """The causal convolutions, gated delta rules and Mamba 2 scans of transformers' hybrid models."""
 
 from .documents import CURRENT, KEYWORD
-from .masks import batch_behind, is_recurrent_mask_function, recurrent_mask_function_for
+from .masks import Decoder, batch_behind, is_recurrent_mask_function, recurrent_mask_function_for
 from .mixers import Unseparated
 from .recognition import (
     HOOKS,

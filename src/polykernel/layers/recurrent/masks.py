@@ -1,14 +1,15 @@
 """What stands in for the function that makes the recurrent layers' mask. It sees the batch's layout."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ..._compat.attention import attention_implementation
+from ..._compat.modes import is_exporting
 from ...ops._context import may_wait
 from ..attention.masks import Batch, batch_of, on_host
 from ..attention.packing import to_device
@@ -17,6 +18,13 @@ from ..calls import replayed
 from .documents import KEYWORD
 
 _BATCH = "_polykernel_batch"
+
+
+class Decoder(NamedTuple):
+    """What the names in its source file say of a model."""
+
+    is_all_ours: bool  # Of its recurrences.
+    has_plain_masks: bool  # Those ignore `cu_seq_lens_q`.
 
 
 def is_recurrent_mask_function(function: object) -> bool:
@@ -30,7 +38,7 @@ def batch_behind(mask: object) -> Batch | None:
 
 
 def recurrent_mask_function_for(
-    module: Any, function: Any, keywords: dict[str, Any], copies: dict[int, Any], is_all_ours: bool
+    module: Any, function: Any, keywords: dict[str, Any], copies: dict[int, Any], decoder: Decoder
 ) -> Callable[..., Any]:
     """`keywords` are those that the module hands to its layers. They get a packed batch's bounds."""
 
@@ -39,9 +47,9 @@ def recurrent_mask_function_for(
         given = {ROLES.get(name): value for name, value in kwargs.items()}
         if args or not is_recurrent_mask_function(function):
             return mask
-        if (bounds := _bounds_of(given, keywords, copies, is_all_ours)) is not None:
+        if (bounds := _bounds_of(given, keywords, copies, decoder)) is not None:
             keywords[KEYWORD] = bounds
-        if is_all_ours and type(mask) is Tensor and not is_compiling():
+        if decoder.is_all_ours and type(mask) is Tensor and not is_compiling():
             batch = replayed(module, "batch", batch_of(given.get("attention_mask")))
             if batch is not None and batch.packing is not None and mask.shape == batch.real.shape:
                 setattr(mask := mask.view_as(mask), _BATCH, batch)
@@ -53,11 +61,11 @@ def recurrent_mask_function_for(
 
 
 def _bounds_of(
-    given: dict[Any, Any], keywords: dict[str, Any], copies: dict[int, Any], is_all_ours: bool
+    given: dict[Any, Any], keywords: dict[str, Any], copies: dict[int, Any], decoder: Decoder
 ) -> Tensor | None:
     """Only those that the model's attention goes by too. Any other batch is left as the model takes it."""
     embeds, positions, cache = given.get("embeds"), given.get("position_ids"), given.get("cache")
-    if embeds is None or cache is not None or (is_compiling() and not is_all_ours):
+    if embeds is None or cache is not None or (is_compiling() and not decoder.is_all_ours):
         return None
     rows, length = embeds.shape[:2]
     named: Any = keywords.get("cu_seq_lens_q")
@@ -65,8 +73,8 @@ def _bounds_of(
     is_named = isinstance(named, Tensor) and named.dim() == 1 and named.shape[0] > 1 and rows == 1
     if given.get("attention_mask") is not None or (is_flash and rows != 1):
         return None
-    # An export cannot count the documents. Some models go by the keyword, or have no attention.
-    if is_named and (is_flash or is_exporting() or "position_ids" not in given or named.shape[0] == 2):
+    is_exported = is_exporting() and positions is not None  # It cannot count the documents.
+    if is_named and (is_flash or is_exported or not decoder.has_plain_masks or named.shape[0] == 2):
         return _checked(named, length, embeds.device)
     if positions is None or positions.shape not in ((1, length), (rows, length)) or length < 2:
         return None

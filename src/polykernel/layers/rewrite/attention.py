@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from ..._compat.attention import attention_implementation
 from ..attention import KIND, attention_for, is_mask_function, mask_function_for
-from ..recurrent import CONV, has_other_recurrences, is_recurrent_mask_function, recurrent_mask_function_for
+from ..recurrent import (
+    CONV,
+    Decoder,
+    has_other_recurrences,
+    is_recurrent_mask_function,
+    recurrent_mask_function_for,
+)
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
 from .lift import global_value
@@ -21,7 +27,7 @@ class MaskFunction(Fusion):
     ops = ("global", "barrier")
 
     mention: ast.Name
-    for_recurrences: tuple[str, bool] | None = None  # The name of `**kwargs`, and whether all are ours.
+    for_recurrences: tuple[str, Decoder] | None = None  # With the name of `**kwargs`.
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
@@ -33,16 +39,17 @@ class MaskFunction(Fusion):
             return None
         function, keywords = global_value(scope.function, (mention.id,)), scope.graph.source.tree.args.kwarg
         if is_recurrent_mask_function(function) and keywords is not None:
-            is_all_ours = not has_other_recurrences(scope.function)
-            return Finding(None, cls(node, mention, (keywords.arg, is_all_ours)), serves=CONV)
+            has_plain_masks = any(map(is_mask_function, [*scope.function.__globals__.values()]))
+            decoder = Decoder(not has_other_recurrences(scope.function), has_plain_masks)
+            return Finding(None, cls(node, mention, (keywords.arg, decoder)), serves=CONV)
         return Finding(None, cls(node, mention), serves=KIND) if is_mask_function(function) else None
 
     def rewrite(self, patch: Patch) -> None:
         copies = patch.local("copies", "{}")
         stand_in = f"{patch.name(mask_function_for)}(MODULE, ORIGINAL, {copies})"
         if self.for_recurrences:
-            (keywords, is_all_ours), function = self.for_recurrences, patch.name(recurrent_mask_function_for)
-            stand_in = f"{function}(MODULE, ORIGINAL, {keywords}, {copies}, {is_all_ours})"
+            (keywords, decoder), function = self.for_recurrences, patch.name(recurrent_mask_function_for)
+            stand_in = f"{function}(MODULE, ORIGINAL, {keywords}, {copies}, {patch.name(decoder)})"
         patch.replace_syntax(self.mention, stand_in)
 
 
