@@ -114,3 +114,18 @@ def local_shard(tensor: Any) -> Tensor:
 def is_pending(tensor: Tensor) -> bool:
     """Whether it is a collective's result, which waits and then hands any operator a plain tensor."""
     return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """On the CPU, with no derivative."""
+    if not _HAS_ONEDNN_LINEAR:
+        return torch.nn.functional.linear(x, weight)
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return result.detach()  # It is a view, which as an autograd function's output could not be changed.
+
+
+# Builds without oneDNN never get there.
+_HAS_ONEDNN_LINEAR = probe(
+    "torch:ops.mkldnn._linear_pointwise",
+    lambda: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise,
+)

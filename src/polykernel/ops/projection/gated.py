@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ..._compat.engine import wanted_gradients
 from .._context import autocast_dtype, dense
 from .._gradients import autograd_function
 from ..activation.gating import Gating
 from .conditions import has_kernel, is_ordinary_backward
+from .gemm import linear, mm
 from .linear import apply_linear, cast_once, linear_gradients, note_versions, rows_of, saved_tensors
 
 
@@ -48,13 +48,13 @@ def _gradients(
 ) -> list[Any]:
     """Of the weight and the bias, if they are needed, and of the tensors."""
     rows = rows_of(*dense((grad,)))
-    d_product = torch.mm(rows, weight).view(*tensors[0].shape[:-1], -1)
+    d_product = mm(rows, weight).view(*tensors[0].shape[:-1], -1)
     if is_ordinary:
         *gradients, product = gating.gradients_and_result(d_product, *tensors)
     else:
         gradients, product = gating.gradients(d_product.to(weight.dtype), *tensors), gating(*tensors)
     del d_product
-    d_weight = torch.mm(rows.t(), product.flatten(0, -2)) if needs[0] else None
+    d_weight = mm(rows.t(), product.flatten(0, -2)) if needs[0] else None
     return [d_weight, rows.sum(0) if needs[1] else None, *gradients]
 
 

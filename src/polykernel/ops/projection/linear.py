@@ -7,9 +7,9 @@ from weakref import ref
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.functional import linear
 
 from ..._compat.versions import unchanged, version_of
+from .gemm import addmm_, linear, mm
 
 MOST_COPIES = 2**14
 _copies: dict[int, StorageWeakRef] = {}  # By the parameter's id.
@@ -62,9 +62,9 @@ def linear_gradients(
             gradients += None, None
             continue
         grad = rows_of(grad)
-        gradients += torch.mm(grad.t(), x) if needs_weight else None, grad.sum(0) if needs_bias else None
+        gradients += mm(grad.t(), x) if needs_weight else None, grad.sum(0) if needs_bias else None
         if needs[0] and (total := gradients[0]) is not None:
-            gradients[0] = total.addmm_(grad, weight) if in_place else torch.addmm(total, grad, weight)
+            gradients[0] = addmm_(total, grad, weight) if in_place else torch.addmm(total, grad, weight)
         elif needs[0]:
-            gradients[0] = torch.mm(grad, weight)
+            gradients[0] = mm(grad, weight)
     return gradients

@@ -44,6 +44,14 @@ void select(const char* name) {
   throw nb::value_error("not an instruction set that this CPU has");
 }
 
+bool is_amd() {
+#ifdef POLYKERNEL_X86_64
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 bool share_threads(const char* library, nb::callable thread_count) {
   get_thread_count = thread_count.release();
   return use_openmp_of(library);
@@ -64,6 +72,7 @@ NB_MODULE(_kernels, module) {
   module.def("instruction_sets", instruction_set_names);
   module.def("select", polykernel::select);
   module.def("selected", [] { return selected.name; });
+  module.def("is_amd", is_amd);
   module.def("share_threads", share_threads);
   module.def("prefer_huge_pages", prefer_huge_pages);
 #define POLYKERNEL_DEFINE(name) define_kernel(module, #name, &Kernels::name);
