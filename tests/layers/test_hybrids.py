@@ -232,8 +232,8 @@ def test_the_pads_on_the_right_are_dropped(native_device, name):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_pads_are_dropped_with_lora_under_checkpointing(device, reentrant):
-    for each in (models := twins("qwen3_5_text", device, lora=True)):
+def test_pads_are_dropped_with_lora_under_checkpointing(native_device, reentrant):
+    for each in (models := twins("qwen3_5_text", native_device, lora=True)):
         each.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert assert_padded_alike(models).calls == 1
 
