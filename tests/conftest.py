@@ -36,6 +36,23 @@ if GPU is not None:
 TARGETS = NATIVE if GPU is not None else {**NATIVE, "interpreter": ("triton", torch.device("cpu"))}
 
 
+SLOW_IF_INTERPRETED = (
+    "test_hybrids.py",
+    "::test_any_subset_of_inputs",
+    "::test_a_grid_of_two",
+    "torch.float16]",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_long = given.get("device") == "interpreter" and any(x in item.nodeid for x in SLOW_IF_INTERPRETED)
+        if is_long or given.get("instruction_set") == "neon":
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection walks all that torch and transformers have imported.
 

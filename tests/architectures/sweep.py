@@ -80,7 +80,7 @@ def _examine_batches(result, model, untouched, inputs, batches):
             continue
         if kind == "packed" and is_hybrid:  # Untouched, it leaks. test_hybrids has the right results.
             continue
-        batch = _rearranged(inputs, kind)
+        batch = _rearranged(inputs, kind) | ({"use_cache": False} if is_hybrid else {})  # Or its pads stay.
         try:
             for each in (untouched, model) if checkpoints else ():
                 each.gradient_checkpointing_enable({"use_reentrant": False})

@@ -27,6 +27,7 @@ def compiling(*arguments):
 
 
 @pytest.mark.parametrize("chip", ["sm_90", "sm_75", "gfx942", "gfx1201", "pvc", "Ascend910B1"])
+@pytest.mark.slow
 def test_every_operator_has_a_plan_within_the_budget(command, chip):
     found = json.loads(command("plan", "--target", chip, "--json").out)
     # Scans need tensor cores, and RDNA's registers do not hold the models' heads.

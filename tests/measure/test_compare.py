@@ -244,6 +244,7 @@ def test_a_padded_batch_has_its_pads_on_the_right_and_no_labels_there(config, ta
         (bart(), "padded", "fp32", "BartForConditionalGeneration"),
     ],
 )
+@pytest.mark.slow
 def test_each_kind_of_model_trains_on_its_jobs(run, config, job, dtype, architecture):
     found = run(config, job=job, dtype=dtype, batch=4, length=32)
     assert (found.agrees, found.architecture, found.job.name) == (True, architecture, job)
@@ -357,6 +358,7 @@ def test_a_job_that_makes_no_sense_is_refused(run, config, options, words):
         (bert(), Task.EMBEDDING, "FEATURE_EXTRACTION"),
     ],
 )
+@pytest.mark.slow
 def test_a_lora_folder_is_its_base_with_the_saved_adapter(tmp_path, config, task, task_type):
     base = random_model(config, CPU, torch.float32, task)
     base.save_pretrained(tmp_path / "base")
@@ -387,6 +389,7 @@ def test_a_lora_folder_is_its_base_with_the_saved_adapter(tmp_path, config, task
         (bart(), "lora", "fp32"),  # Its layers' training flag also turns their dropout on.
     ],
 )
+@pytest.mark.slow
 def test_the_lora_jobs_agree(run, config, job, dtype):
     found = run(config, job=job, dtype=dtype, optimizer=True)
     assert (found.agrees, found.job.name, found.job.real_share) == (True, job, 1)

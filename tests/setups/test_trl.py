@@ -88,6 +88,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.slow
 def test_options(native_device, seen, tmp_path, option):
     name, options = OPTIONS[option]
     if option == "offloading" and native_device.type == "cpu":
