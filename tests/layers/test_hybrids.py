@@ -151,8 +151,9 @@ def test_a_packed_batch_equals_its_documents(native_device, name, has_bounds):
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
-def test_several_packed_rows_take_one_call(native_device, reentrant):
-    model, eager = (each.train() for each in twins("qwen3_5_text", native_device))
+@pytest.mark.parametrize("name", ["qwen3_5_text", "bamba"])
+def test_several_packed_rows_take_one_call(native_device, name, reentrant):
+    model, eager = (each.train() for each in twins(name, native_device))
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_equals_its_documents(model, eager, two_packed_rows(native_device))

@@ -57,7 +57,7 @@ def saving_copies(
         # Saved as it is, an output would keep its own node alive.
         return tensor if tensor.grad_fn is None else tensor.detach(), version_of(tensor)
 
-    with saved_tensors_hooks(pack, _unpack if outer is None else outer[1]):
+    with saved_tensors_hooks(pack, unless_changed if outer is None else outer[1]):
         result = function(*inputs, *args, **kwargs)
     storages.clear()  # The node keeps `pack`.
     return result
@@ -65,7 +65,7 @@ def saving_copies(
 
 def saving_in_place() -> AbstractContextManager[None]:
     """As autograd saves tensors where no hooks are in force."""
-    return saved_tensors_hooks(lambda x: (x.detach(), version_of(x)), _unpack)
+    return saved_tensors_hooks(lambda x: (x.detach(), version_of(x)), unless_changed)
 
 
 def _saves_input(formula: Formula, x: Tensor) -> bool:
@@ -82,7 +82,7 @@ def _clone(x: Tensor) -> Tensor:
     return x.detach().clone()
 
 
-def _unpack(saved: tuple[Tensor, object]) -> Any:
+def unless_changed(saved: tuple[Tensor, object]) -> Any:
     """With hooks, autograd does not make this check."""
     if not is_compiling() and version_of(saved[0]) != saved[1]:
         raise RuntimeError(CHANGED)

@@ -74,8 +74,7 @@ class Layout:
         """A query that is in none sees no key. None if the mask cannot be put as documents."""
         real, (causal, window) = self.real, self.sees
         if self.starts is not None:
-            bounds = functional.pad(self.starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
-            documents = Documents(bounds.diff().tolist(), self.device)
+            documents = Documents(bounds_from(self.starts).diff().tolist(), self.device)
             return [Part(None, None, documents, documents, self.sees)]
         seen = real.cumsum(1)
         masked, total = self._present & ~real, seen[:, -1:]
@@ -121,6 +120,11 @@ class Layout:
         # Indexing with a mask would wake the CPU's threads, which can take milliseconds.
         chosen = positions.masked_select(self._present)
         return None if chosen.all() else to_device(chosen.nonzero()[:, 0], self.device), documents
+
+
+def bounds_from(starts: Tensor) -> Tensor:
+    """The `cu_seqlens` of all rows, one after another."""
+    return functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
 
 
 class _Capture(threading.local):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.modes import TorchDispatchMode
+from ...ops._library import NAMESPACE
 from ...recognize.formulas import Refusal
 from ...runtime import use_backend
 from ..attention.packing import Packing
@@ -36,7 +37,7 @@ class TwinMode(TorchDispatchMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        is_ours = func.namespace == "polykernel"  # A backend that is forced may not run on the CPU.
+        is_ours = func.namespace == NAMESPACE  # A backend that is forced may not run on the CPU.
         if "c10d" in func.namespace:  # The other ranks would not join in.
             raise Refusal("it communicates with other processes")
         in_layer = self._packing is not None and self._packing.in_layer

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn import functional
 
 from ..._compat.attention import attention_implementation
 from ..._compat.modes import is_exporting
 from ...ops._context import may_wait
+from ..attention.layout import bounds_from
 from ..attention.masks import Batch, batch_of, on_host
 from ..attention.packing import to_device
 from ..attention.recognition import ROLES, document_starts
@@ -81,11 +81,11 @@ def _bounds_of(
     if is_compiling():
         if is_exporting():
             return None
-        bounds = _starts_as_bounds(document_starts(positions).expand(rows, length))
+        bounds = bounds_from(document_starts(positions).expand(rows, length))
         torch._check(bounds.shape[0] >= 2)
         return bounds
     starts = on_host((rows, length), None, positions, None, copies)[1] if may_wait(positions) else None
-    return None if starts is None else to_device(_starts_as_bounds(starts), embeds.device)
+    return None if starts is None else to_device(bounds_from(starts), embeds.device)
 
 
 def _checked(bounds: Tensor, length: int, device: torch.device) -> Tensor | None:
@@ -93,7 +93,3 @@ def _checked(bounds: Tensor, length: int, device: torch.device) -> Tensor | None
     if may_wait(bounds) and bounds[[0, -1]].tolist() != [0, length]:
         return None
     return bounds.to(device, copy=True)
-
-
-def _starts_as_bounds(starts: Tensor) -> Tensor:
-    return functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()

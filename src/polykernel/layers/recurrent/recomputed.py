@@ -18,9 +18,9 @@ from torch.compiler import is_compiling
 from ... import ops
 from ..._compat import autograd
 from ..._compat.modes import in_jit_trace, intercepted
-from ..._compat.versions import have_changed, unchanged, version_of
+from ..._compat.versions import unchanged, version_of
 from ...ops.scan.reference import without_autocast
-from ..overwritten import CHANGED
+from ..overwritten import unless_changed
 
 _RECIPE = "_polykernel_convolution"
 _LATEST = threading.local()
@@ -28,15 +28,18 @@ _LATEST = threading.local()
 
 class _Convolution:
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: dict[str, Any]) -> None:
-        self._x, self._version, self._options = x.detach(), version_of(x), options
-        # Copies, which no sharding frees and no write through `.data` changes.
-        self._filter = [each if each is None else each.detach().clone() for each in (weight, bias)]
+        self._x, self._options = (x.detach(), version_of(x)), options
+        self._filter = [weight, bias]
         self._result: Any = None
         self.views = self._unpacked = 0
 
+    def copy_filter(self) -> None:
+        """So that no sharding frees it, and no write through `.data` changes it."""
+        self._filter = [each if each is None else each.detach().clone() for each in self._filter]
+
     def view(self, *layout: Any) -> Tensor:
         if (result := self._result) is None:
-            with without_autocast(x := _unless_changed(self._x, self._version)):
+            with without_autocast(x := unless_changed(self._x)):
                 result = ops.causal_conv1d(x, *self._filter, **self._options)  # type: ignore[arg-type]
         self._unpacked += 1
         self._result = result if self._unpacked % self.views else None
@@ -56,12 +59,13 @@ def saving_no_convolution() -> AbstractContextManager[object]:
     if latest is None or (result := unchanged(*latest)) is None:
         return nullcontext()
     storage, dtype, convolution = ref(result.untyped_storage()), result.dtype, vars(result).pop(_RECIPE)
+    convolution.copy_filter()
 
     def pack(x: Tensor) -> Callable[[], Tensor]:
         if type(x) is Tensor and x.untyped_storage() is storage() and x.dtype == dtype:
             convolution.views += 1
             return partial(convolution.view, x.shape, x.stride(), x.storage_offset())
-        return partial(_unless_changed, x.detach(), version_of(x))
+        return partial(unless_changed, (x.detach(), version_of(x)))
 
     return saved_tensors_hooks(pack, lambda make: make())
 
@@ -71,9 +75,3 @@ def _is_plain_autograd() -> bool:
     if is_compiling() or not torch.is_grad_enabled() or intercepted() or in_jit_trace():
         return False
     return autograd.may_hook_saved_tensors() and autograd.saved_tensors_hooks(False) is None
-
-
-def _unless_changed(x: Tensor, version: object) -> Tensor:
-    if have_changed([x], [version]):
-        raise RuntimeError(CHANGED)
-    return x

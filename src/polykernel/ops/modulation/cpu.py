@@ -7,7 +7,7 @@ import torch
 
 from ...runtime.cpu.calls import call_kernel
 from ...runtime.plan import Buffer, Plan
-from ..norm.cpu import LONGEST_GROUP, SHORTEST_GROUP, WANTED_GROUPS, WIDEST_VECTOR
+from ..norm.cpu import grouped_sums
 from .layout import Backward, Formula, Forward, flattened
 
 
@@ -20,8 +20,8 @@ def forward(plan: Plan, work: Forward) -> None:
 
 def backward(plan: Plan, work: Backward) -> None:
     samples, tokens, width = work.extent
-    group_rows = min(max(tokens // WANTED_GROUPS, SHORTEST_GROUP), LONGEST_GROUP)
-    shape = samples * -(-tokens // group_rows), -(-width // WIDEST_VECTOR) * WIDEST_VECTOR
+    group_rows, (groups, padded) = grouped_sums(tokens, width)
+    shape = samples * groups, padded
     sums = [gradient and plan.empty(shape, torch.float32) for gradient in work.wanted[2:]]
     inputs, strides = flattened(
         [work.grad, work.grad_total, work.total, work.branch], [work.gate, work.scale]

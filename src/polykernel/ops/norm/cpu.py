@@ -22,14 +22,19 @@ def forward(plan: Plan, work: Forward) -> None:
 
 def backward(plan: Plan, work: Backward) -> None:
     parameters = [work.d_weight, work.d_bias]
-    group_rows = min(max(work.rows // WANTED_GROUPS, SHORTEST_GROUP), LONGEST_GROUP)
-    sums_shape = -(-work.rows // group_rows), -(-work.width // WIDEST_VECTOR) * WIDEST_VECTOR
+    group_rows, sums_shape = grouped_sums(work.rows, work.width)
     sums = [plan.empty(sums_shape, torch.float32) if gradient else None for gradient in parameters]
     inputs, strides = buffers_and_strides([work.grad, work.grad_total, work.x])
     dtypes = _dtypes([*inputs, work.weight, work.d_bias], work.x)
     buffers = [*inputs, work.weight, work.dx, *parameters, *sums]
     sizes = work.rows, work.width, *strides, group_rows, sums_shape[1]
     call_kernel(plan, "norm_backward", buffers, [*sizes, *dtypes, *_options(work.formula)])
+
+
+def grouped_sums(rows: int, width: int) -> tuple[int, tuple[int, int]]:
+    """The rows in a group, and the shape of the groups' sums."""
+    group_rows = min(max(rows // WANTED_GROUPS, SHORTEST_GROUP), LONGEST_GROUP)
+    return group_rows, (-(-rows // group_rows), -(-width // WIDEST_VECTOR) * WIDEST_VECTOR)
 
 
 def _dtypes(buffers: list[Buffer | None], x: Rows) -> list[torch.dtype]:
