@@ -63,9 +63,13 @@ def test_rows_of_zeros(device):
     accuracy.check(ops.rms_norm, reference.rms_norm, [x, weight])
 
 
-def test_a_constant_row_centres_to_zero(native_device):
-    x = torch.full((2, 300), 1000.0, device=native_device)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [300, 3071, 12287, 70001])
+def test_a_constant_row_centres_to_zero(device, width, dtype):
+    x = torch.tensor([1000.0, 12345.678, -54321.123], device=device, dtype=dtype)[:, None].repeat(1, width)
     assert not ops.layer_norm(x).any()
+    zeros = x.new_zeros(1, width)
+    assert not ops.modulate(x[None], zeros, zeros, norm="layer").any()
 
 
 def test_the_weight_gradient_of_many_rows(native_device):

@@ -10,7 +10,16 @@ from ...runtime.triton_launch import kernel
 from ...runtime.triton_math import round_to
 from ...runtime.triton_tiles import load_tile, own_tiles, row_mask, store_tile
 from ..norm.triton_kernels import wide_statistics
-from ..norm.triton_steps import inverse_root, load_parameter, load_scale, mean_of, row_sum, row_sums, trim
+from ..norm.triton_steps import (
+    centred,
+    inverse_root,
+    load_parameter,
+    load_scale,
+    mean_of,
+    row_sum,
+    row_sums,
+    trim,
+)
 
 # A wide row's mean and inverse deviation; and the means of its normed value's gradient and of their product.
 STATISTICS = tl.constexpr(4)
@@ -97,7 +106,7 @@ def modulation_forward(
                 value = (value - tl.load(known)) * tl.load(known + 1)
             elif NORMS:
                 if CENTRED:
-                    value = trim(value - mean_of(row_sum(value), WIDTH), WIDTH)
+                    value = centred(value, row_sum(value), x if total is None else total, WIDTH)
                 value *= inverse_root(row_sum(value * value), eps, WIDTH)
             factor = load_scale(
                 _start(scale, scale_stride, sample, VECTOR), offset, col, value, WIDTH, True, True
@@ -185,7 +194,7 @@ def modulation_backward(
                     value = _load(total, total_sample, total_stride, sample, token, col, mask, WIDTH, VECTOR)
                     if NORMS:
                         value, result = _through_norm(
-                            value, result, statistics, row, present, eps, WIDTH, CENTRED
+                            value, result, total, statistics, row, present, eps, WIDTH, CENTRED
                         )
                     d_scale = trim(tl.fma(upstream, value, d_scale), WIDTH)
                 d_shift = trim(d_shift + upstream, WIDTH)
@@ -210,6 +219,7 @@ def modulation_backward(
 def _through_norm(  # type: ignore[no-untyped-def]
     value: tl.tensor,
     d_normed: tl.tensor,
+    source: tl.tensor,
     statistics: tl.tensor,
     row: tl.tensor,
     present: tl.tensor,
@@ -226,7 +236,7 @@ def _through_norm(  # type: ignore[no-untyped-def]
     else:
         if CENTRED:
             total, d_total = row_sums(value, d_normed)
-            value = trim(value - mean_of(total, WIDTH), WIDTH)
+            value = centred(value, total, source, WIDTH)
         squares, products = row_sums(value * value, d_normed * value)
         # With eps = 0, an absent row's scale would be infinite and spoil the sums.
         scale = tl.where(present, inverse_root(squares, eps, WIDTH), 0.0)

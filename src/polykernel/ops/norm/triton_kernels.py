@@ -11,6 +11,7 @@ from ...runtime.triton_launch import kernel
 from ...runtime.triton_tiles import load_tile, own_tiles, row_mask, store_tile
 from .triton_steps import (
     affine,
+    centred,
     inverse_root,
     load_input,
     load_scale,
@@ -65,7 +66,7 @@ def norm_forward(
             if total is not None:
                 store_tile(total, WIDTH, row, 0, mask, value)
             if CENTRED:
-                value = trim(value - mean_of(row_sum(value), WIDTH), WIDTH)
+                value = centred(value, row_sum(value), source, WIDTH)
             normed = value * inverse_root(row_sum(value * value), eps, WIDTH)
             result = affine(normed, source, weight, bias, offset, 0, WIDTH, OFFSET, ROUNDS_FIRST)
             store_tile(out, WIDTH, row, 0, mask, result)
@@ -100,11 +101,13 @@ def wide_statistics(  # type: ignore[no-untyped-def]
     """One wide row's mean (zero unless CENTRED) and the inverse root of its mean square about that."""
     mean = tl.zeros((1, 1), tl.float32)
     if CENTRED:
-        sums = tl.zeros((1, COLS), tl.float32)
-        for col in range(0, WIDTH, COLS):
-            mask = _mask(present, col, WIDTH, COLS)
-            sums += load_input(x, residual, total, x_step, residual_step, row, col, mask)
-        mean = mean_of(row_sum(sums), WIDTH)
+        for _pass in range(2):  # The second takes out the first one's rounding.
+            sums = tl.zeros((1, COLS), tl.float32)
+            for col in range(0, WIDTH, COLS):
+                mask = _mask(present, col, WIDTH, COLS)
+                value = load_input(x, residual, total, x_step, residual_step, row, col, mask)
+                sums += tl.where(mask, value - mean, 0.0)
+            mean += mean_of(row_sum(sums), WIDTH)
     squares = tl.zeros((1, COLS), tl.float32)
     for col in range(0, WIDTH, COLS):
         mask = _mask(present, col, WIDTH, COLS)
@@ -161,7 +164,7 @@ def norm_backward(
             d_normed *= factor
         if CENTRED:
             total, d_total = row_sums(value, d_normed)
-            value = trim(value - mean_of(total, WIDTH), WIDTH)
+            value = centred(value, total, x, WIDTH)
         squares, products = row_sums(value * value, d_normed * value)
         # With eps = 0, an absent row's scale would be infinite and spoil the sums.
         scale = tl.where(present, inverse_root(squares, eps, WIDTH), 0.0)

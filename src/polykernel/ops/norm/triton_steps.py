@@ -78,9 +78,18 @@ def trim(value: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def mean_of(total: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """A product corrected by its remainder: cheaper than division, and exact for a constant row."""
+    """A product corrected by its remainder: cheaper than division, and exact for a multiple of the width."""
     mean = total * (1.0 / WIDTH)
     return tl.fma(tl.fma(mean, -1.0 * WIDTH, total), 1.0 / WIDTH, mean)
+
+
+@triton.jit
+def centred(value: tl.tensor, total: tl.tensor, source: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Less its mean. Where a sum of `source`'s dtype rounds, a second pass makes a constant row zero."""
+    value = trim(value - mean_of(total, WIDTH), WIDTH)
+    if WIDTH << source.dtype.element_ty.fp_mantissa_width > 2**23:
+        value = trim(value - mean_of(row_sum(value), WIDTH), WIDTH)
+    return value
 
 
 @triton.jit
