@@ -74,11 +74,13 @@ def examine(case, device, *, bf16, batches=(), change=polykernel.kernelize):
 def _examine_batches(result, model, untouched, inputs, batches):
     """A batch that the untouched model cannot take, or that gives it NaN, is left out."""
     usual = _padding_entry(model)  # Its reason does not depend on which batches follow.
-    is_hybrid = any(each.kind == "causal_conv" for each in polykernel.report(model).replaced)
+    report = polykernel.report(model)
+    is_hybrid = any(each.kind == "causal_conv" for each in report.replaced)
+    is_recurrent = is_hybrid or any(each.kind == "linear_attention" for each in report.skipped)
     for kind, checkpoints in batches:
         if checkpoints and not model.supports_gradient_checkpointing:
             continue
-        if kind == "packed" and is_hybrid:  # Untouched, it leaks. test_hybrids has the right results.
+        if kind == "packed" and is_recurrent:  # Untouched, it leaks. test_hybrids has the right results.
             continue
         batch = _rearranged(inputs, kind) | ({"use_cache": False} if is_hybrid else {})  # Or its pads stay.
         try:

@@ -142,10 +142,8 @@ def two_packed_rows(device):
 
 
 @pytest.mark.parametrize("has_bounds", [True, False])
-@pytest.mark.parametrize("name", [WHOLE[0], "lfm2_moe", "jamba", "bamba", *WHOLE[2:], *PARTLY])
+@pytest.mark.parametrize("name", ["lfm2_moe", "jamba", "bamba", *WHOLE, *PARTLY])
 def test_a_packed_batch_equals_its_documents(native_device, name, has_bounds):
-    if name == "qwen4_text" and not has_bounds:
-        pytest.skip("its attention does not look at the positions")
     model, eager = (each.train() for each in twins(name, native_device))
     assert_equals_its_documents(model, eager, flattened(native_device, has_bounds=has_bounds))
 
@@ -339,8 +337,12 @@ def test_compiled_code_keeps_documents_apart(native_device, whole):
     model, eager = (each.eval() for each in twins("qwen3_5_text", native_device))
     for each in [model.model] if whole else model.model.layers:
         each.compile(backend="aot_eager", fullgraph=True)
+    batch = two_packed_rows(native_device)
+    torch._dynamo.maybe_mark_dynamic(
+        batch["input_ids"], 1
+    )  # As after other lengths; the positions' is fixed.
     with warnings.catch_warnings(action="ignore"):
-        assert_equals_its_documents(model, eager, two_packed_rows(native_device))
+        assert_equals_its_documents(model, eager, batch)
 
 
 @pytest.mark.slow

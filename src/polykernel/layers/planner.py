@@ -46,7 +46,7 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> dict[nn.Module, Record]
     plan_linears(plans, requests)
     plan_padding(plans, requests)
     plan_stacks(plans)
-    plan_hybrids(plans)
+    plan_hybrids(plans, requests)
     plan_adoption(plans, requests)
     for module, plan in plans.items():
         if plan.recipe is not None:

@@ -6,8 +6,10 @@ from .mixers import Unseparated
 from .recognition import (
     HOOKS,
     calls_a_recurrence,
+    has_only_our_recurrences,
     has_other_recurrences,
     is_other_recurrence,
     why_not_confirmed,
 )
 from .stand_ins import CONV, LINEAR_ATTENTION
+from .survey import has_attention

@@ -5,7 +5,7 @@ A keyword survives a checkpoint and is an input of a CUDA graph, but not every l
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
 
@@ -24,8 +24,18 @@ class Documents:
         self.kinds: set[str] = set()  # Of the recurrences that have kept them apart.
 
 
+class Announced(NamedTuple):
+    """Those of one call of a model, whose batch has this `shape`."""
+
+    cu_seqlens: Tensor
+    shape: tuple[int, ...]
+    decoder: object
+    has_gradients: bool
+
+
 class _Current(threading.local):
     def __init__(self) -> None:
+        self.of_model: Announced | None = None
         self.of_layer: Tensor | None = None
         self.has_gradients = False  # In that layer.
         self.are_unused = False  # The latest layer's, as when its mixer has been patched.
@@ -35,13 +45,13 @@ class _Current(threading.local):
 CURRENT = _Current()
 
 
-def with_documents(forward: Callable[..., Any]) -> Callable[..., Any]:
+def with_documents(forward: Callable[..., Any], hands_on: bool = True) -> Callable[..., Any]:
     """For a layer that has a mixer inside."""
 
     def layer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if KEYWORD not in kwargs:
             return forward(self, *args, **kwargs)
-        before, CURRENT.of_layer = CURRENT.of_layer, kwargs[KEYWORD]
+        before, CURRENT.of_layer = CURRENT.of_layer, kwargs[KEYWORD] if hands_on else kwargs.pop(KEYWORD)
         CURRENT.has_gradients, CURRENT.are_unused = is_grad_enabled(), True
         try:
             return forward(self, *args, **kwargs)
@@ -55,6 +65,11 @@ def layers_bounds(mixer: object) -> Tensor | None:
     """In a reentrant checkpoint inside the layer, the recomputation could not know them."""
     is_reentrant = CURRENT.has_gradients and not is_grad_enabled()
     return replayed(mixer, "documents", None if is_reentrant else CURRENT.of_layer)
+
+
+def has_tokens(x: Tensor, rows: int, length: int) -> bool:
+    """Of all rows, or one for all. To torch.compile, `in` never finds a fixed size among dynamic ones."""
+    return x.dim() > 1 and x.shape[1] == length and (x.shape[0] == rows or x.shape[0] == 1)
 
 
 def is_packed(keywords: Mapping[str, Any]) -> bool:

@@ -15,16 +15,17 @@ from ..attention.masks import Batch, batch_of, on_host
 from ..attention.packing import to_device
 from ..attention.recognition import ROLES, document_starts
 from ..calls import replayed
-from .documents import KEYWORD
+from .documents import KEYWORD, has_tokens
 
 _BATCH = "_polykernel_batch"
 
 
 class Decoder(NamedTuple):
-    """What the names in its source file say of a model."""
+    """What the names in its code say of a model."""
 
     is_all_ours: bool  # Of its recurrences.
     has_plain_masks: bool  # Those ignore `cu_seq_lens_q`.
+    has_attention: bool
 
 
 def is_recurrent_mask_function(function: object) -> bool:
@@ -47,7 +48,9 @@ def recurrent_mask_function_for(
         given = {ROLES.get(name): value for name, value in kwargs.items()}
         if args or not is_recurrent_mask_function(function):
             return mask
-        if (bounds := _bounds_of(given, keywords, copies, decoder)) is not None:
+        if not decoder.has_attention and "position_ids" not in given:
+            given["position_ids"] = if_packed(keywords.get("position_ids"))
+        if (bounds := bounds_of(given, keywords, copies, decoder)) is not None:
             keywords[KEYWORD] = bounds
         if decoder.is_all_ours and type(mask) is Tensor and not is_compiling():
             batch = replayed(module, "batch", batch_of(given.get("attention_mask")))
@@ -60,7 +63,16 @@ def recurrent_mask_function_for(
     return create
 
 
-def _bounds_of(
+def if_packed(positions: object) -> Tensor | None:
+    """For a model that sees no documents in them. Unless each break is a restart, they count by one."""
+    if not isinstance(positions, Tensor) or positions.dim() != 2 or not positions.numel():
+        return None
+    first, counting = positions.min(), torch.arange(positions.shape[1], device=positions.device)
+    only_restarts = ((positions.diff() == 1) | (positions[:, 1:] == first)).all()
+    return positions.where(only_restarts & (positions.max() > first), counting)
+
+
+def bounds_of(
     given: dict[Any, Any], keywords: dict[str, Any], copies: dict[int, Any], decoder: Decoder
 ) -> Tensor | None:
     """Only those that the model's attention goes by too. Any other batch is left as the model takes it."""
@@ -76,7 +88,7 @@ def _bounds_of(
     is_exported = is_exporting() and positions is not None  # It cannot count the documents.
     if is_named and (is_flash or is_exported or not decoder.has_plain_masks or named.shape[0] == 2):
         return _checked(named, length, embeds.device)
-    if positions is None or positions.shape not in ((1, length), (rows, length)) or length < 2:
+    if positions is None or positions.dim() != 2 or not has_tokens(positions, rows, length) or length < 2:
         return None
     if is_compiling():
         if is_exporting():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .documents import CURRENT, KEYWORD, PACKED, Documents, layers_bounds
+from .documents import CURRENT, KEYWORD, PACKED, Documents, has_tokens, layers_bounds
 
 _PACKAGES = "fla", "mamba_ssm", "causal_conv1d"  # With them, transformers has kernels for packed batches.
 
@@ -18,15 +18,17 @@ class Unseparated(Exception):
     """A recurrence of the mixer cannot take the documents in one call."""
 
 
-def keeping_apart(forward: Callable[..., Any], kinds: frozenset[str] | None) -> Callable[..., Any]:
-    """`kinds` are those of its recurrences, if all are ours."""
+def keeping_apart(
+    forward: Callable[..., Any], kinds: frozenset[str] | None, is_named: bool
+) -> Callable[..., Any]:
+    """`kinds` are those of its recurrences, if all are ours. One that `is_named` is not written out."""
 
     def mixer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (bounds := kwargs.pop(KEYWORD) if KEYWORD in kwargs else layers_bounds(self)) is None:
             return forward(self, *args, **kwargs)
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
         is_served = kwargs.get("seq_idx") is not None and any(name in sys.modules for name in _PACKAGES)
-        if x is None or x.dim() != 3 or (kinds is None and is_served):
+        if x is None or x.dim() != 3 or (kinds is None and is_named and is_served):
             return forward(self, *args, **kwargs)
         CURRENT.are_unused = False
         kwargs = {name: each for name, each in kwargs.items() if name not in PACKED}
@@ -37,14 +39,25 @@ def keeping_apart(forward: Callable[..., Any], kinds: frozenset[str] | None) -> 
                     return result
             except Unseparated:
                 pass
-        parts = []
-        for part in (partial(_span, x, *ends) for ends in pairwise(bounds.tolist()) if ends[0] < ends[1]):
-            parts.append(
-                _call(None, forward, (self, *map(part, args)), {k: part(v) for k, v in kwargs.items()})
-            )
-        return torch.cat(parts, 1).view(*x.shape[:2], -1)
+        return _one_by_one(forward, (self, *args), kwargs, x, bounds.tolist())
 
     return mixer
+
+
+def _one_by_one(
+    forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], x: Tensor, bounds: list[int]
+) -> Any:
+    """A mixer that does not take and give the batch's tokens runs as it is."""
+    if bounds[-1] == x.shape[0] * x.shape[1]:
+        spans = [(start, end) for start, end in pairwise(bounds) if start < end]
+        parts = [
+            _call(None, forward, [*map(part, args)], {name: part(each) for name, each in kwargs.items()})
+            for part in (partial(_span, x, *span) for span in spans)
+        ]
+        lengths = [end - start for start, end in spans]
+        if _is_by_token(lengths, [each[0] if type(each) is tuple else each for each in parts]):
+            return _joined(x, lengths, parts)
+    return _call(None, forward, args, kwargs)
 
 
 def _call(
@@ -59,6 +72,23 @@ def _call(
 
 
 def _span(x: Tensor, start: int, end: int, value: Any) -> Any:
-    """Of an argument that has the rows and the length of `x`."""
-    is_by_token = isinstance(value, Tensor) and value.shape[:2] == x.shape[:2]
-    return value.flatten(0, 1)[None, start:end] if is_by_token else value
+    """Of an argument that has the length of `x`, and its rows or one for all."""
+    if type(value) is tuple:
+        return tuple(_span(x, start, end, each) for each in value)
+    rows, length = x.shape[:2]
+    if not isinstance(value, Tensor) or not has_tokens(value, rows, length):
+        return value
+    return value.expand(rows, *value.shape[1:]).flatten(0, 1)[None, start:end]
+
+
+def _joined(x: Tensor, lengths: list[int], parts: Sequence[Any]) -> Any:
+    """What is not by token is a final state, which a call without a cache discards."""
+    if type(last := parts[-1]) is tuple:
+        return tuple(_joined(x, lengths, each) for each in zip(*parts, strict=True))
+    if not _is_by_token(lengths, parts):
+        return last
+    return torch.cat([*parts], 1).reshape(*x.shape[:2], *last.shape[2:])
+
+
+def _is_by_token(lengths: list[int], parts: Sequence[Any]) -> bool:
+    return all(isinstance(x, Tensor) and x.shape[:2] == (1, n) for x, n in zip(parts, lengths, strict=True))

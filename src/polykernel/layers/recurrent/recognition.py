@@ -92,6 +92,12 @@ def has_other_recurrences(function: Any) -> bool:
     return any(_is_others(name) for name, value in [*names.items()] if callable(value))
 
 
+def has_only_our_recurrences(function: Any) -> bool:
+    """A model that has none of the functions has written its recurrences out."""
+    has_hooks = not HOOKS.keys().isdisjoint(inspect.unwrap(function).__globals__)
+    return has_hooks and not has_other_recurrences(function)
+
+
 def _is_others(name: str) -> bool:
     if name == _WHOLE_MIXER:
         return "mamba_ssm" in sys.modules
@@ -99,17 +105,17 @@ def _is_others(name: str) -> bool:
 
 
 def is_other_recurrence(function: Any) -> bool:
-    return _is_transformers(function) and _is_others(function.__name__)
+    return is_transformers(function) and _is_others(function.__name__)
 
 
-def _is_transformers(function: Any) -> bool:
+def is_transformers(function: Any) -> bool:
     return inspect.isfunction(function) and (function.__module__ or "").startswith("transformers.models.")
 
 
 def calls_a_recurrence(forward: Any) -> bool:
     """By name alone, in a model of transformers."""
     function = inspect.unwrap(forward)
-    names = function.__code__.co_names if _is_transformers(function) else ()
+    names = function.__code__.co_names if is_transformers(function) else ()
     return any(_RECURRENT.search(name) for name in names if name in function.__globals__)
 
 

@@ -8,7 +8,8 @@ from ..attention import KIND, attention_for, is_mask_function, mask_function_for
 from ..recurrent import (
     CONV,
     Decoder,
-    has_other_recurrences,
+    has_attention,
+    has_only_our_recurrences,
     is_recurrent_mask_function,
     recurrent_mask_function_for,
 )
@@ -40,7 +41,9 @@ class MaskFunction(Fusion):
         function, keywords = global_value(scope.function, (mention.id,)), scope.graph.source.tree.args.kwarg
         if is_recurrent_mask_function(function) and keywords is not None:
             has_plain_masks = any(map(is_mask_function, [*scope.function.__globals__.values()]))
-            decoder = Decoder(not has_other_recurrences(scope.function), has_plain_masks)
+            decoder = Decoder(
+                has_only_our_recurrences(scope.function), has_plain_masks, has_attention(scope.module)
+            )
             return Finding(None, cls(node, mention, (keywords.arg, decoder)), serves=CONV)
         return Finding(None, cls(node, mention), serves=KIND) if is_mask_function(function) else None
 
