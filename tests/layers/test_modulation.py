@@ -319,7 +319,7 @@ class Widening(nn.LayerNorm):
 
 
 def test_a_norm_whose_name_does_not_say_so(native_device):
-    model, eager = twins(Block(Widening(WIDTH, elementwise_affine=False)).to(native_device))
+    model, eager = twins(Block(Widening(WIDTH, elementwise_affine=False)), native_device)
     x = torch.randn(2, 5, WIDTH, device=native_device)
     torch.testing.assert_close(model(x), eager(x))
     assert [each.calls for each in polykernel.report(model).replaced if each.kind == "modulation"] != [0]
@@ -336,5 +336,5 @@ class Swallowing(Block):
 
 
 def test_an_error_that_the_model_swallows(native_device):
-    (model, eager), x = twins(Swallowing().to(native_device)), torch.randn(2, 5, WIDTH, device=native_device)
+    (model, eager), x = twins(Swallowing(), native_device), torch.randn(2, 5, WIDTH, device=native_device)
     torch.testing.assert_close(model(x), eager(x))

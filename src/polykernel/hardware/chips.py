@@ -91,6 +91,10 @@ class ScanTiles:
     """The part of a head's keys whose gradient is made at once."""
     widest: int = 256
     """A wider head is left to the reference."""
+    holds_values: bool = False
+    """Whether all of a chunk's values stay on chip while the parts of its keys are prefetched."""
+    registers: int | None = None
+    """A thread's most, in the kernel that prepares chunks, which waits for latency."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -190,9 +190,12 @@ def plan_recurrence(chip: Chip, dim: int, value_dim: int, element_bytes: int) ->
     ):
         return None
     if element_bytes == COMPUTE_BYTES:  # Without tensor cores, a whole K step is in registers.
-        return replace(tiles, chunk=SMALLEST_SIDE, values=SMALLEST_SIDE, stages=1, keys=SMALLEST_SIDE)
+        return ScanTiles(SMALLEST_SIDE, SMALLEST_SIDE, 1, tiles.warps, SMALLEST_SIDE)
     tiles = replace(tiles, values=min(tiles.values, max(ceil_power_of_two(value_dim), SMALLEST_SIDE)))
-    return tiles if max(dim, value_dim) <= 128 else replace(tiles, chunk=max(tiles.chunk // 2, SMALLEST_SIDE))
+    if max(dim, value_dim) > 128:
+        return replace(tiles, chunk=max(tiles.chunk // 2, SMALLEST_SIDE), holds_values=False, registers=None)
+    # In chunks of 64, ptxas 12.8 miscompiles the gradients of some narrow keys. `check` sees that.
+    return tiles if min(dim, value_dim) >= 64 else replace(tiles, chunk=min(tiles.chunk, 32))
 
 
 def plan_grid(chip: Chip, tiles: int, *, per_core: int | None = None) -> int:

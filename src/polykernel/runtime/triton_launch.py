@@ -78,6 +78,7 @@ def launch(
     scalars: Sequence[int | float | Scalar],
     blocks: Sequence[Blocks] = (),
     stages: int | None = None,
+    registers: int | None = None,
     flush_subnormals: bool = False,
     asserts: bool = False,
     reads_rows: bool = True,
@@ -88,6 +89,7 @@ def launch(
 
     Unless they are given, a kernel's ROWS and COLS are the tile's, and it LOOPS if the chip caps the grid.
     `blocks` come before the pointers, as tensor descriptors.
+    `registers` is a thread's most on NVIDIA, so that more programs share a core.
     `flush_subnormals` lets exponentials and roots treat subnormal numbers as zero, which saves instructions.
     `asserts` keeps the kernel's device assertions, which Triton otherwise drops.
     A launch that `reads_rows` must do so with the widest loads, or `check` fails it.
@@ -101,6 +103,8 @@ def launch(
     options: dict[str, object] = {"num_warps": tile.warps, "enable_fp_fusion": False}
     if stages:
         options["num_stages"] = stages
+    if registers and chip.vendor == "nvidia":
+        options["maxnreg"] = registers
     if has_pdl:
         options["launch_pdl"] = True
     if asserts:

@@ -10,7 +10,11 @@ from .._op import operator
 from .._plans import kernels_for, planned
 from . import reference
 
-_MOST_TAPS = 8
+_MOST_TAPS, _MOST_TRITON_TAPS = 8, 4
+
+
+def _has_kernels(x: Tensor, weight: Tensor) -> bool:
+    return weight.shape[1] <= (_MOST_TAPS if is_for_cpp(x) else _MOST_TRITON_TAPS)
 
 
 @operator("causal_conv1d", reference.convolve, runs_anywhere=True)
@@ -22,7 +26,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor 
 
 
 convolve.fake(lambda x, weight, bias, cu_seqlens, silu: x.new_empty(x.shape))
-convolve.accepts(lambda x, weight, bias, cu_seqlens, silu: weight.shape[1] <= _MOST_TAPS)
+convolve.accepts(lambda x, weight, bias, cu_seqlens, silu: _has_kernels(x, weight))
 
 
 @planned
@@ -57,7 +61,7 @@ def _(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, *others: Any) -> list[
     ]
 
 
-_gradients.accepts(lambda grad, x, weight, *_: weight.shape[1] <= _MOST_TAPS)
+_gradients.accepts(lambda grad, x, weight, *_: _has_kernels(x, weight))
 
 
 @operator("causal_conv1d_step", reference.step, mutates=["state"], runs_anywhere=True)

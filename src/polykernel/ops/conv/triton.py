@@ -1,4 +1,4 @@
-"""Each tap loads its own shifted tile, which the cache has from the others."""
+"""Backward is one pass too, which makes the sums again."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 
 from ...hardware import Tile, describe, plan_grid
 from ...hardware.tiling import ceil_power_of_two
-from ...runtime.plan import VECTOR_BYTES, Buffer, Plan, Rows
+from ...runtime.plan import Buffer, Plan, Rows
 from ...runtime.triton_launch import launch
 from .._documents import documents_in, slots_in
 from .._plans import mapped, planned
 from . import triton_kernels
 
-CHUNK, ROWS_PER_WARP, STEP_COLS = 64, 2, 128
+CHUNK, THREAD_COLS, WARPS, STEP_COLS = 64, 4, 4, 128
 
 
 def forward(
@@ -25,9 +25,7 @@ def forward(
     silu: bool,
 ) -> None:
     weight, bias, cu_seqlens = mapped(plan.contiguous, Buffer, (weight, bias, cu_seqlens))
-    _launch(
-        plan, triton_kernels.convolve, plan.rows(x), weight, [bias, result, cu_seqlens], SILU=silu, BACKWARD=0
-    )
+    _launch(plan, triton_kernels.convolve, plan.rows(x), weight, [bias, result, cu_seqlens], silu)
 
 
 @planned
@@ -42,62 +40,39 @@ def backward(
 ) -> tuple[Buffer, Buffer]:
     """The input's gradient, and by chunk those of the taps and the bias."""
     grad, weight, bias, cu_seqlens = mapped(plan.contiguous, Buffer, (grad, weight, bias, cu_seqlens))
-    (width, taps), d_x, d_sums = (
-        weight.shape,
-        plan.empty(x.shape, x.dtype),
-        plan.empty(x.shape, x.dtype) if silu else None,
-    )
+    (width, taps), d_x = weight.shape, plan.empty(x.shape, x.dtype)
     parts = plan.empty((slots_in(x, cu_seqlens, CHUNK), taps + 1, width), torch.float32)
-    pointers = [bias, grad, d_sums, parts, cu_seqlens]
     _launch(
         plan,
-        triton_kernels.filter_gradients,
+        triton_kernels.convolve_backward,
         plan.rows(x),
         weight,
-        pointers,
-        1,
-        TERMS=ceil_power_of_two(taps),
-    )
-    _launch(
-        plan,
-        triton_kernels.convolve,
-        plan.rows(d_sums or grad),
-        weight,
-        [None, d_x, cu_seqlens],
-        SILU=False,
-        BACKWARD=1,
+        [bias, grad, d_x, parts, cu_seqlens],
+        silu,
     )
     return d_x, parts
 
 
-def _launch(
-    plan: Plan,
-    kernel: Any,
-    x: Rows,
-    weight: Buffer,
-    others: list[Any],
-    rows: int = ROWS_PER_WARP,
-    **constants: Any,
-) -> None:
+def _launch(plan: Plan, kernel: Any, x: Rows, weight: Buffer, others: list[Any], silu: bool) -> None:
     chip, (width, taps), cu_seqlens = describe(plan.device), weight.shape, others[-1]
-    cols, warps = (
-        min(max(chip.warp_width, 32) * VECTOR_BYTES // x.buffer.dtype.itemsize, ceil_power_of_two(width)),
-        min(4, chip.max_warps),
-    )
-    rows = rows * warps if chip.warp_width > 1 else CHUNK // 8
+    cols = max(chip.warp_width, 32) * THREAD_COLS
+    warps = min(WARPS, chip.max_warps, ceil_power_of_two(-(-width // cols)))
+    cols = min(cols * warps, ceil_power_of_two(width))
     tiles = slots_in(x.buffer, cu_seqlens, CHUNK) * -(-width // cols)
     launch(
         plan,
         kernel,
         grid=plan_grid(chip, tiles),
-        tile=Tile(rows, cols, warps, 4 * (taps + 2) * rows * cols, "a few tokens for each warp"),
+        tile=Tile(1, cols, warps, 4 * 24 * cols, "the taps and a few tokens of some channels"),
         pointers=[x.buffer, weight, *others],
         scalars=[tiles, x.buffer.shape[1], documents_in(x.buffer, cu_seqlens)],
+        flush_subnormals=x.buffer.dtype != torch.float32,
+        reads_rows=False,
         STRIDE=x.stride,
         WIDTH=width,
         TAPS=taps,
+        SILU=silu,
         CHUNK=CHUNK,
-        **constants,
     )
 
 

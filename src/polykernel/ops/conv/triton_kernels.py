@@ -1,4 +1,7 @@
-"""A program has CHUNK tokens of one document and COLS channels, and takes ROWS tokens at a time."""
+"""A program walks through CHUNK tokens of one document, and keeps the latest three of its COLS channels.
+
+A number in a name is an age: `x2` is from two tokens ago, and `w2` is its tap.
+"""
 
 import triton
 import triton.language as tl
@@ -10,50 +13,75 @@ from ..activation.triton_kernels import activate
 
 
 @triton.jit
+def _chunk(  # type: ignore[no-untyped-def]
+    slot: tl.tensor, cu_seqlens: tl.tensor, documents: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+):
+    """Its first token, and how many within reach its document has before that and from there on."""
+    start, begin, end = chunk_in(slot, cu_seqlens, documents, length, CHUNK)
+    before, after = tl.minimum(start - begin, 3), tl.minimum(end - start, CHUNK + 3)
+    return start, tl.cast(before, tl.int32), tl.cast(after, tl.int32)
+
+
+@triton.jit
 def _load(
     x: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
+    token: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
+    inside: tl.tensor,
     STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """The document has so many tokens `before` the one at `x`, and from there on."""
-    exists = (rows >= -before) & (rows < after) & (cols < WIDTH)
-    return tl.load(x + (rows.to(tl.int64) * STRIDE + cols), exists, 0.0).to(tl.float32)
+    exists = tl.where((token >= -before) & (token < after), inside, False)
+    return tl.load(x + tl.cast(token, tl.int64) * STRIDE, exists, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _vector(x: tl.tensor, cols: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(x + cols * STRIDE, cols < WIDTH, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _sums(
+def _load_four(  # type: ignore[no-untyped-def]
     x: tl.tensor,
-    filters: tl.tensor,
-    bias: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
+    token: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
+    inside: tl.tensor,
     STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
+):
+    """Together, since the compiler moves no load past a store."""
+    return (
+        _load(x, token, before, after, inside, STRIDE),
+        _load(x, token + 1, before, after, inside, STRIDE),
+        _load(x, token + 2, before, after, inside, STRIDE),
+        _load(x, token + 3, before, after, inside, STRIDE),
+    )
+
+
+@triton.jit
+def _vector(x: tl.tensor, cols: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    if x is None:
+        value = tl.zeros(cols.shape, tl.float32)
+    else:
+        value = tl.load(x + cols, cols < WIDTH, 0.0).to(tl.float32)
+    return value
+
+
+@triton.jit
+def _weighed(
+    total: tl.tensor,
+    x0: tl.tensor,
+    x1: tl.tensor,
+    x2: tl.tensor,
+    x3: tl.tensor,
+    w0: tl.tensor,
+    w1: tl.tensor,
+    w2: tl.tensor,
+    w3: tl.tensor,
     TAPS: tl.constexpr,
-    BACKWARD: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
-    if bias is not None:
-        total += _vector(bias, cols, 1, WIDTH)
-    for tap in tl.static_range(TAPS):
-        shifted = rows + (TAPS - 1 - tap) * (2 * BACKWARD - 1)
-        total = tl.fma(
-            _load(x, shifted, cols, before, after, STRIDE, WIDTH),
-            _vector(filters + tap, cols, TAPS, WIDTH),
-            total,
-        )
-    return total
+    if TAPS > 3:
+        total = tl.fma(x3, w3, total)
+    if TAPS > 2:
+        total = tl.fma(x2, w2, total)
+    if TAPS > 1:
+        total = tl.fma(x1, w1, total)
+    return tl.fma(x0, w0, total)
 
 
 @kernel
@@ -70,40 +98,39 @@ def convolve(
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     SILU: tl.constexpr,
-    BACKWARD: tl.constexpr,
     CHUNK: tl.constexpr,
-    ROWS: tl.constexpr,
     COLS: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    """Run BACKWARD, it gives the input's gradient from the sums'."""
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     first, last, step = own_tiles(tiles, LOOPS)
     for tile in tl.range(first, last, step, num_stages=1):
-        start, begin, end = chunk_in(tile // ACROSS, cu_seqlens, documents, length, CHUNK)
-        cols = tile % ACROSS * COLS + tl.arange(0, COLS)[None, :]
-        before, after = (
-            tl.cast(tl.minimum(start - begin, TAPS), tl.int32),
-            tl.cast(tl.minimum(end - start, CHUNK + TAPS), tl.int32),
-        )
-        for done in tl.range(0, tl.minimum(after, CHUNK), ROWS, num_stages=1):
-            rows = done + tl.arange(0, ROWS)[:, None]
-            total = _sums(
-                x + start * STRIDE, filters, bias, rows, cols, before, after, STRIDE, WIDTH, TAPS, BACKWARD
-            )
-            if SILU:
-                total, _slope = activate(total, 0.0, "silu", x.dtype.element_ty == tl.float32)
-            places = result + start * WIDTH + (rows * WIDTH + cols)
-            tl.store(places, total.to(result.dtype.element_ty), (rows < after) & (cols < WIDTH))
+        start, before, after = _chunk(tile // ACROSS, cu_seqlens, documents, length, CHUNK)
+        cols = tile % ACROSS * COLS + tl.arange(0, COLS)
+        own, inside = x + start * STRIDE + cols, cols < WIDTH
+        w3, w2, w1, w0 = _load_four(filters + cols * TAPS, TAPS - 4, 0, TAPS, inside, 1)
+        _x4, x3, x2, x1 = _load_four(own, -4, before, after, inside, STRIDE)
+        shift = _vector(bias, cols, WIDTH)
+        for done in tl.range(0, tl.minimum(after, CHUNK), 4, num_stages=1):
+            x0, next1, next2, next3 = _load_four(own, done, before, after, inside, STRIDE)
+            for row in tl.static_range(4):
+                total = _weighed(shift, x0, x1, x2, x3, w0, w1, w2, w3, TAPS)
+                if SILU:
+                    total, _slope = activate(total, 0.0, "silu", x.dtype.element_ty == tl.float32)
+                places = result + (start + done + row) * WIDTH + cols
+                tl.store(
+                    places, total.to(result.dtype.element_ty), tl.where(done + row < after, inside, False)
+                )
+                x3, x2, x1, x0, next1, next2 = x2, x1, x0, next1, next2, next3
 
 
 @kernel
-def filter_gradients(
+def convolve_backward(
     x: tl.tensor,
     filters: tl.tensor,
     bias: tl.tensor,
     grad: tl.tensor,
-    d_sums: tl.tensor,
+    d_x: tl.tensor,
     parts: tl.tensor,
     cu_seqlens: tl.tensor,
     tiles: tl.int32,
@@ -112,51 +139,57 @@ def filter_gradients(
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
-    TERMS: tl.constexpr,
+    SILU: tl.constexpr,
     CHUNK: tl.constexpr,
-    ROWS: tl.constexpr,
     COLS: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    """Each chunk's part of the filters' gradients, and in a last row the bias's. With SiLU, `d_sums` too."""
+    """`parts` gets each chunk's share of the taps' gradients, and in a last row the bias's.
+
+    A token's gradient needs those of the next three sums, so the walk goes on into the next chunk.
+    """
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     first, last, step = own_tiles(tiles, LOOPS)
     for tile in tl.range(first, last, step, num_stages=1):
-        start, begin, end = chunk_in(tile // ACROSS, cu_seqlens, documents, length, CHUNK)
-        cols = tile % ACROSS * COLS + tl.arange(0, COLS)[None, :]
-        before, after = (
-            tl.cast(tl.minimum(start - begin, TAPS), tl.int32),
-            tl.cast(tl.minimum(end - start, CHUNK + TAPS), tl.int32),
-        )
-        own, terms = x + start * STRIDE, tl.arange(0, TERMS)[:, None, None]
-        part, of_bias = tl.zeros((TERMS, ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
-        for done in tl.range(0, tl.minimum(after, CHUNK), ROWS, num_stages=1):
-            rows = done + tl.arange(0, ROWS)[:, None]
-            exists, d_sum = (
-                (rows < after) & (cols < WIDTH),
-                _load(grad + start * WIDTH, rows, cols, before, after, WIDTH, WIDTH),
+        start, before, after = _chunk(tile // ACROSS, cu_seqlens, documents, length, CHUNK)
+        cols, count = tile % ACROSS * COLS + tl.arange(0, COLS), tl.minimum(after, CHUNK)
+        own, inside, zeros = x + start * STRIDE + cols, cols < WIDTH, tl.zeros((COLS,), tl.float32)
+        w3, w2, w1, w0 = _load_four(filters + cols * TAPS, TAPS - 4, 0, TAPS, inside, 1)
+        _x4, x3, x2, x1 = _load_four(own, -4, before, after, inside, STRIDE)
+        shift = _vector(bias, cols, WIDTH)
+        d1, d2, d3 = zeros, zeros, zeros
+        d_w0, d_w1, d_w2, d_w3, d_bias = zeros, zeros, zeros, zeros, zeros
+        for done in tl.range(0, count + 3, 4, num_stages=1):
+            x0, next1, next2, next3 = _load_four(own, done, before, after, inside, STRIDE)
+            d0, grad1, grad2, grad3 = _load_four(
+                grad + start * WIDTH + cols, done, before, after, inside, WIDTH
             )
-            if d_sums is not None:
-                total = _sums(own, filters, bias, rows, cols, before, after, STRIDE, WIDTH, TAPS, 0)
-                _value, slope = activate(total, 0.0, "silu", x.dtype.element_ty == tl.float32)
-                d_sum = tl.where(exists, d_sum * slope, 0.0)
+            for row in tl.static_range(4):
+                token = done + row
+                if SILU:
+                    total = _weighed(shift, x0, x1, x2, x3, w0, w1, w2, w3, TAPS)
+                    _value, slope = activate(total, 0.0, "silu", x.dtype.element_ty == tl.float32)
+                    d0 = tl.where(token < after, d0 * slope, 0.0)
+                if token < count:
+                    d_w0, d_w1, d_w2 = tl.fma(d0, x0, d_w0), tl.fma(d0, x1, d_w1), tl.fma(d0, x2, d_w2)
+                    d_w3, d_bias = tl.fma(d0, x3, d_w3), d_bias + d0
+                found = _weighed(zeros, d3, d2, d1, d0, w0, w1, w2, w3, TAPS).to(d_x.dtype.element_ty)
                 tl.store(
-                    d_sums + start * WIDTH + (rows * WIDTH + cols), d_sum.to(d_sums.dtype.element_ty), exists
+                    d_x + (start + token - 3) * WIDTH + cols,
+                    found,
+                    tl.where((token >= 3) & (token - 3 < count), inside, False),
                 )
-            of_bias += d_sum
-            for tap in tl.static_range(TAPS):
-                term = tl.where(
-                    exists,
-                    d_sum * _load(own, rows + (tap - (TAPS - 1)), cols, before, after, STRIDE, WIDTH),
-                    0.0,
-                )
-                part = tl.where(terms == tap, part + term[None, :, :], part)
-        own_parts, taps = (
-            parts + tl.cast(tile // ACROSS, tl.int64) * ((TAPS + 1) * WIDTH),
-            tl.arange(0, TERMS)[:, None],
-        )
-        tl.store(own_parts + taps * WIDTH + cols, tl.sum(part, 1), (taps < TAPS) & (cols < WIDTH))
-        tl.store(own_parts + TAPS * WIDTH + cols, tl.sum(of_bias, 0)[None, :], cols < WIDTH)
+                x3, x2, x1, x0, next1, next2 = x2, x1, x0, next1, next2, next3
+                d3, d2, d1, d0, grad1, grad2 = d2, d1, d0, grad1, grad2, grad3
+        last_row = parts + (tl.cast(tile // ACROSS, tl.int64) * (TAPS + 1) + TAPS) * WIDTH + cols
+        tl.store(last_row, d_bias, inside)
+        tl.store(last_row - WIDTH, d_w0, inside)
+        if TAPS > 1:
+            tl.store(last_row - 2 * WIDTH, d_w1, inside)
+        if TAPS > 2:
+            tl.store(last_row - 3 * WIDTH, d_w2, inside)
+        if TAPS > 3:
+            tl.store(last_row - 4 * WIDTH, d_w3, inside)
 
 
 @kernel
@@ -191,13 +224,11 @@ def convolve_step(
             + (tokens.to(tl.int64) * TOKEN_STRIDE + cols.to(tl.int64) * CHANNEL_STRIDE)
         )
         inputs = tl.load(places, (tokens < KEPT) & exists, 0.0).to(x.dtype.element_ty).to(tl.float32)
-        inputs = tl.where(tokens == KEPT, _vector(x + row * STRIDE, cols, 1, WIDTH), inputs)
+        inputs = tl.where(tokens == KEPT, _vector(x + row * STRIDE, cols, WIDTH), inputs)
         taps = tokens - (KEPT + 1 - TAPS)
         is_tap = (taps >= 0) & (taps < TAPS)
         filters = tl.load(weight + cols * TAPS + taps, is_tap & exists, 0.0).to(tl.float32)
-        total = tl.sum(tl.where(is_tap, inputs * filters, 0.0), 0)[None, :]
-        if bias is not None:
-            total += _vector(bias, cols, 1, WIDTH)
+        total = tl.sum(tl.where(is_tap, inputs * filters, 0.0), 0)[None, :] + _vector(bias, cols, WIDTH)
         if SILU:
             total, _slope = activate(total, 0.0, "silu", True)
         tl.debug_barrier()  # Another thread has read the slot that this one writes.

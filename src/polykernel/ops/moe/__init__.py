@@ -64,7 +64,7 @@ def grouped_matmul(
     weights = Weights(weight, scales, bias)
     terms = checks.check_weights("", weights, x)
     k = checks.check_choices(x, experts, gates, len(weight))
-    if x.shape[1:] not in ((terms,), (k, terms)):
+    if x.shape[1:] != (terms,) and x.shape[1:] != (k, terms):  # Dynamo errs with `in` on dynamic shapes.
         raise ValueError(f"x must be [tokens, {terms}] or [tokens, {k}, {terms}]; got {tuple(x.shape)}")
     _check_activation(activation, optional=True)
     choices = experts.experts if isinstance(experts, Routing) else experts

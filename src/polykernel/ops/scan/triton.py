@@ -11,11 +11,12 @@ from ...runtime.plan import Buffer, Plan
 from ...runtime.triton_launch import launch
 from .._documents import documents_in, slots_in
 from .._plans import planned
-from . import triton_backward, triton_forward, triton_step
+from . import triton_backward, triton_forward, triton_step, triton_walk
 from .layout import by_token
 from .reference import Options
 from .triton_chunks import FACTORS
 
+Pointers = tuple[Buffer | None, ...]
 _ELEMENTS = 2048  # In one program of a kernel without products.
 
 
@@ -39,7 +40,6 @@ class _Launcher:
             "K_STRIDE": k.stride,
             "V_STRIDE": v.stride,
             "DIMS": _side(self.dim),
-            "VALUE_DIMS": _side(self.value_dim),
             "PART": tiles.values,
             "CHUNK": tiles.chunk,
             "DELTA": options.has_delta,
@@ -51,7 +51,8 @@ class _Launcher:
         self.mixing = self.by_chunk(tiles.chunk, tiles.chunk)
         self.inverses = self.by_chunk(tiles.chunk, tiles.chunk) if options.has_delta else None
         self.prepared = self.factors, self.mixing, self.inverses
-        self.for_chunks(triton_forward.prepare_chunks, of.q, of.k, of.g, of.beta, *self.prepared)
+        given = of.q, of.k, of.g, of.beta
+        self.for_chunks(triton_forward.prepare_chunks, *given, *self.prepared, registers=tiles.registers)
 
     def by_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Buffer:
         return self.plan.empty((self.slots, self.heads, *shape), dtype or self.of.v.dtype)
@@ -59,14 +60,15 @@ class _Launcher:
     def states(self) -> Buffer:
         return self.plan.empty((self.documents, self.heads, self.dim, self.value_dim), torch.float32)
 
-    def for_chunks(self, kernel: Any, *pointers: Buffer | None) -> None:
-        self._launch(kernel, self.slots * self.heads, pointers, self.documents, self.options.scale)
+    def for_chunks(self, kernel: Any, *pointers: Buffer | None, **changes: Any) -> None:
+        self._launch(kernel, self.slots * self.heads, pointers, self.documents, self.options.scale, **changes)
 
-    def for_documents(self, kernel: Any, *pointers: Buffer | None) -> None:
-        tiles = self.documents * self.heads * -(-self.value_dim // self.tiles.values)
-        self._launch(kernel, tiles, (self.of.q, self.of.k, *self.prepared, *pointers))
+    def walk(self, forward: Pointers, back: Pointers = (None,) * 5) -> None:
+        tiles = self.documents * self.heads * -(-self.value_dim // self.tiles.values) * (2 if back[0] else 1)
+        pointers = self.of.q, self.of.k, *self.prepared, self.of.v, *forward, *back
+        self._launch(triton_walk.walk_documents, tiles, pointers)
 
-    def _launch(self, kernel: Any, tiles: int, pointers: Any, *scalars: float) -> None:
+    def _launch(self, kernel: Any, tiles: int, pointers: Pointers, *scalars: float, **changes: Any) -> None:
         rows, cols = self.tiles.chunk, _side(self.dim)
         held = (rows + self.tiles.values) * cols * self.of.v.dtype.itemsize
         launch(
@@ -78,7 +80,7 @@ class _Launcher:
             scalars=[tiles, self.of.v.shape[1], *scalars],
             stages=self.tiles.stages,
             reads_rows=False,
-            **{name: x for name, x in self._constants.items() if name in kernel.arg_names},
+            **{name: x for name, x in self._constants.items() if name in kernel.arg_names} | changes,
         )
 
 
@@ -86,9 +88,7 @@ class _Launcher:
 def forward(plan: Plan, of: Any, options: Options) -> tuple[Buffer, Buffer]:
     launcher = _Launcher(plan, of, options)
     of, result, final = launcher.of, plan.empty(of.v.shape, of.v.dtype), launcher.states()
-    launcher.for_documents(
-        triton_forward.scan_forward, of.v, of.skip, of.initial_state, result, final, None, None
-    )
+    launcher.walk((of.skip, of.initial_state, result, final, None))
     return result, final
 
 
@@ -105,7 +105,7 @@ def _backward(plan: Plan, of: Any, grad: Buffer, final_grad: Buffer | None, opti
         plan.contiguous(grad),
         final_grad and plan.contiguous(final_grad),
     )
-    of, dtype = launcher.of, of.v.dtype
+    of, dtype, tiles = launcher.of, of.v.dtype, launcher.tiles
     states, d_states = (launcher.by_chunk(launcher.value_dim, launcher.dim) for _ in range(2))
     written, d_errors, d_v = (plan.empty(of.v.shape, dtype) for _ in range(3))
     d_q, d_k = (plan.empty((*of.v.shape[:3], launcher.dim), dtype) for _ in range(2))
@@ -114,16 +114,16 @@ def _backward(plan: Plan, of: Any, grad: Buffer, final_grad: Buffer | None, opti
         of.skip and launcher.by_chunk(dtype=torch.float32),
         of.initial_state and launcher.states(),
     )
-    launcher.for_documents(
-        triton_forward.scan_forward, of.v, None, of.initial_state, None, None, states, written
+    launcher.walk(
+        (None, of.initial_state, written, None, states), (grad, final_grad, d_errors, d_initial, d_states)
     )
-    launcher.for_documents(triton_backward.scan_backward, grad, final_grad, d_states, d_errors, d_initial)
     d_scores, d_overlaps = (each and launcher.by_chunk(*each.shape[2:]) for each in launcher.prepared[1:])
-    within = d_scores, d_overlaps, launcher.by_chunk(2, launcher.tiles.chunk, dtype=torch.float32)
+    within = d_scores, d_overlaps, launcher.by_chunk(2, tiles.chunk, dtype=torch.float32)
     given: tuple[Any, ...] = of.k, of.v, of.g, of.skip, *launcher.prepared[:2], written, grad, d_errors
     launcher.for_chunks(triton_backward.value_gradients, *given, d_v, d_skip, *within)
+    whole = {"PART": _side(launcher.value_dim), "STAGES": 2} if tiles.holds_values else {"STAGES": 1}
     given = of.q, of.k, launcher.factors, states, written, grad, d_states, d_errors, *within
-    launcher.for_chunks(triton_backward.key_gradients, *given, d_q, d_k, d_g, d_beta)
+    launcher.for_chunks(triton_backward.key_gradients, *given, d_q, d_k, d_g, d_beta, **whole)
     if options.normalizes or d_q.shape != of.q.shape:
         d_q, d_k = (_joined(plan, *each, options) for each in ((of.q, d_q), (of.k, d_k)))
     return [*filter(None, (d_q, d_k, d_v, d_g, d_beta, d_skip, d_initial))]

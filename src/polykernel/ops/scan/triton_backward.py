@@ -1,4 +1,4 @@
-"""A walk from each document's end gives the states' gradients. The chunks then need nothing of each other.
+"""The inputs' gradients. Given the states and their gradients, the chunks need nothing of each other.
 
 What is needed transposed goes through memory: some releases of Triton miscompile `dot(trans(dot()))`.
 """
@@ -6,7 +6,7 @@ What is needed transposed goes through memory: some releases of Triton miscompil
 import triton
 import triton.language as tl
 
-from ...runtime.triton_documents import bounds_of, chunk_in
+from ...runtime.triton_documents import chunk_in
 from ...runtime.triton_launch import kernel
 from ...runtime.triton_math import dot
 from ...runtime.triton_tiles import own_tiles
@@ -14,6 +14,7 @@ from .triton_chunks import (
     BETA,
     DECAY,
     EPS,
+    ERASES,
     FACTORS,
     K_NORM,
     Q_NORM,
@@ -22,82 +23,11 @@ from .triton_chunks import (
     WRITES,
     decays_between,
     factor,
-    load_columns,
     load_gates,
     load_rows,
     square,
-    store_columns,
     store_rows,
 )
-
-
-@kernel
-def scan_backward(
-    q: tl.tensor,
-    k: tl.tensor,
-    factors: tl.tensor,
-    mixing: tl.tensor,
-    inverses: tl.tensor,
-    grad: tl.tensor,
-    final_grad: tl.tensor,
-    d_states: tl.tensor,
-    d_errors: tl.tensor,
-    d_initial: tl.tensor,
-    cu_seqlens: tl.tensor,
-    tiles: tl.int32,
-    length: tl.int64,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    Q_STRIDE: tl.constexpr,
-    K_STRIDE: tl.constexpr,
-    DIMS: tl.constexpr,
-    PART: tl.constexpr,
-    CHUNK: tl.constexpr,
-    DELTA: tl.constexpr,
-    STAGES: tl.constexpr,
-    LOOPS: tl.constexpr,
-) -> None:
-    """`d_states` are of each chunk's last state."""
-    PARTS: tl.constexpr = (VALUE_DIM + PART - 1) // PART
-    dtype: tl.constexpr = k.dtype.element_ty
-    first, last, step = own_tiles(tiles, LOOPS)
-    for tile in tl.range(first, last, step, num_stages=1):
-        head, values = tile // PARTS % HEADS, tile % PARTS * PART + tl.arange(0, PART)[:, None]
-        slot, begin, end = bounds_of(tile // (PARTS * HEADS), cu_seqlens, length, CHUNK)
-        own_state, dims = tl.cast(tile // PARTS, tl.int64) * (DIM * VALUE_DIM), tl.arange(0, DIMS)[None, :]
-        is_state, chunks = (values < VALUE_DIM) & (dims < DIM), tl.cast(tl.cdiv(end - begin, CHUNK), tl.int32)
-        d_state, zeros = tl.zeros((PART, DIMS), tl.float32), tl.zeros((PART, CHUNK), tl.float32)
-        if final_grad is not None:
-            d_state = load_columns(final_grad + own_state, values, DIM, VALUE_DIM, VALUE_DIM, DIMS).to(
-                tl.float32
-            )
-        for done in tl.range(0, chunks, num_stages=STAGES):
-            index = tl.cast(chunks - 1 - done, tl.int64)
-            chunk, start = (slot + index) * HEADS + head, begin + index * CHUNK
-            count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), (start * HEADS + head) * VALUE_DIM
-            keys = load_rows(k + start * K_STRIDE + head // GROUP * DIM, count, K_STRIDE, DIM, CHUNK, DIMS)
-            queries = load_rows(q + start * Q_STRIDE + head // GROUP * DIM, count, Q_STRIDE, DIM, CHUNK, DIMS)
-            d_output = load_columns(grad + own, values, count, HEADS * VALUE_DIM, VALUE_DIM, CHUNK)
-            rounded = d_state.to(dtype)
-            d_new = (
-                dot(rounded, tl.trans(keys), zeros) * tl.load(factor(factors, chunk, WRITES, CHUNK))[None, :]
-            )
-            d_new = dot(d_output, tl.load(square(mixing, chunk, CHUNK)), d_new)
-            d_state *= tl.load(factors + (chunk * FACTORS + DECAY) * CHUNK)
-            weighed = d_output.to(tl.float32) * tl.load(factor(factors, chunk, QUERIES, CHUNK))[None, :]
-            d_state = dot(weighed.to(dtype), queries, d_state)
-            if DELTA:
-                d_new = dot(d_new.to(dtype), tl.load(square(inverses, chunk, CHUNK)), zeros)
-                reads = tl.load(factor(factors, chunk, READS, CHUNK)) * tl.load(
-                    factor(factors, chunk, BETA, CHUNK)
-                )
-                d_state = dot((d_new * -reads[None, :]).to(dtype), keys, d_state)
-            tl.store(d_states + chunk * (VALUE_DIM * DIM) + (values * DIM + dims), rounded, is_state)
-            store_columns(d_errors + own, d_new, values, count, HEADS * VALUE_DIM, VALUE_DIM)
-        if d_initial is not None:
-            store_columns(d_initial + own_state, d_state, values, DIM, VALUE_DIM, VALUE_DIM)
 
 
 @triton.jit
@@ -148,39 +78,32 @@ def value_gradients(
         count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
         of_skip = tl.zeros((CHUNK,), tl.float32)
         if count > 0:
-            zeros, strength = (
-                tl.zeros((CHUNK, CHUNK), tl.float32),
-                tl.load(factor(factors, chunk, BETA, CHUNK)),
-            )
-            d_mixing, d_lower, d_strength = (
-                zeros,
-                tl.zeros((CHUNK, CHUNK), tl.float32),
-                tl.zeros((CHUNK,), tl.float32),
-            )
+            zeros, d_strength = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK,), tl.float32)
+            d_mixing, d_lower = zeros, tl.zeros((CHUNK, CHUNK), tl.float32)
             for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
                 place, left = own * VALUE_DIM + done, VALUE_DIM - done
                 d_output = load_rows(grad + place, count, STRIDE, left, CHUNK, PART)
                 d_error = load_rows(d_errors + place, count, STRIDE, left, CHUNK, PART)
-                given = load_rows(
-                    v + start * V_STRIDE + head * VALUE_DIM + done, count, V_STRIDE, left, CHUNK, PART
-                )
                 new = load_rows(written + place, count, STRIDE, left, CHUNK, PART)
-                d_strength, d_given = (
-                    d_strength + _along(d_error, given),
-                    d_error.to(tl.float32) * strength[:, None],
-                )
+                d_mixing = dot(d_output, tl.trans(new), d_mixing)
+                if DELTA:
+                    d_lower = dot(d_error, tl.trans(new), d_lower)
+                own_v = v + start * V_STRIDE + head * VALUE_DIM + done
+                given = load_rows(own_v, count, V_STRIDE, left, CHUNK, PART)
+                d_strength += _along(d_error, given)
+                d_given = d_error.to(tl.float32) * tl.load(factor(factors, chunk, BETA, CHUNK))[:, None]
                 if skip is not None:
                     d_given += tl.load(skip + head).to(tl.float32) * d_output.to(tl.float32)
                     of_skip += _along(d_output, given)
                 store_rows(d_v + place, d_given, count, STRIDE, left)
-                d_mixing = dot(d_output, tl.trans(new), d_mixing)
-                if DELTA:
-                    d_lower = dot(d_error, tl.trans(new), d_lower)
+            strength = tl.load(factor(factors, chunk, BETA, CHUNK))
             k_norm, q_norm = (
                 tl.load(factor(factors, chunk, K_NORM, CHUNK)),
                 tl.load(factor(factors, chunk, Q_NORM, CHUNK)),
             )
             decays = decays_between(load_gates(g + own, count, HEADS, CHUNK), k) * k_norm[None, :]
+            if DELTA:
+                d_lower = tl.where(rows > cols, d_lower * decays * -k_norm[:, None], 0.0)
             scaled = tl.where(rows >= cols, d_mixing * decays * (q_norm * scale)[:, None], 0.0)
             tl.store(square(d_scores, chunk, CHUNK), scaled.to(k.dtype.element_ty))
             flows = d_mixing * tl.load(square(mixing, chunk, CHUNK)).to(tl.float32)
@@ -188,12 +111,11 @@ def value_gradients(
                 keys = load_rows(
                     k + start * K_STRIDE + head // GROUP * DIM, count, K_STRIDE, DIM, CHUNK, DIMS
                 )
-                d_lower = tl.where(rows > cols, d_lower * decays * -k_norm[:, None], 0.0)
                 tl.store(
                     square(d_overlaps, chunk, CHUNK), (d_lower * strength[:, None]).to(k.dtype.element_ty)
                 )
                 terms = d_lower * dot(keys, tl.trans(keys), zeros)
-                d_strength, flows = d_strength + tl.sum(terms, 1), flows + terms * strength[:, None]
+                d_strength, flows = d_strength + tl.sum(terms, 1), tl.fma(terms, strength[:, None], flows)
             flows = tl.where(rows > cols, flows, 0.0)
             if (
                 k.dtype.element_ty == tl.float32
@@ -221,10 +143,14 @@ def _times_state(
     KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
+    """`x` and `state` are tiles with all of a head's values, or else pointers."""
     total = tl.zeros((CHUNK, KEYS), tl.float32)
-    for done in tl.static_range(0, VALUE_DIM, PART):
-        part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, dims, PART, KEYS)
-        total = dot(load_rows(x + done, count, STRIDE, VALUE_DIM - done, CHUNK, PART), part, total)
+    if VALUE_DIM <= PART:
+        total = dot(x, state, total)
+    else:
+        for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
+            part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, dims, PART, KEYS)
+            total = dot(load_rows(x + done, count, STRIDE, VALUE_DIM - done, CHUNK, PART), part, total)
     return total
 
 
@@ -261,6 +187,7 @@ def key_gradients(
     KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
     DELTA: tl.constexpr,
+    STAGES: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
     """Those of `q` and `k` take their norms as fixed. A gate's is all that flows past it to later tokens."""
@@ -271,79 +198,62 @@ def key_gradients(
         start, _begin, end = chunk_in(tile // HEADS, cu_seqlens, documents, length, CHUNK)
         count, own = tl.cast(tl.minimum(end - start, CHUNK), tl.int32), start * HEADS + head
         if count > 0:
-            strength, arriving = tl.load(factor(factors, chunk, BETA, CHUNK)), tl.zeros((CHUNK,), tl.float32)
+            arriving = tl.zeros((CHUNK,), tl.float32)
             to_last, read = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
-            own_state, own_q, own_k = (
-                chunk * (VALUE_DIM * DIM),
-                start * Q_STRIDE + head // GROUP * DIM,
-                start * K_STRIDE + head // GROUP * DIM,
+            own_q, own_k = start * Q_STRIDE + head // GROUP * DIM, start * K_STRIDE + head // GROUP * DIM
+            new, d_error, d_output = (
+                written + own * VALUE_DIM,
+                d_errors + own * VALUE_DIM,
+                grad + own * VALUE_DIM,
             )
-            for dim in tl.range(0, DIM, KEYS, num_stages=1):
-                place, dims = own * VALUE_DIM, DIM - dim
-                d_keys = _times_state(
-                    written + place,
-                    d_states + own_state + dim,
-                    count,
-                    dims,
-                    STRIDE,
-                    DIM,
-                    VALUE_DIM,
-                    PART,
-                    KEYS,
-                    CHUNK,
-                )
+            if VALUE_DIM <= PART:
+                new = load_rows(new, count, STRIDE, VALUE_DIM, CHUNK, PART)
+                d_error = load_rows(d_error, count, STRIDE, VALUE_DIM, CHUNK, PART)
+                d_output = load_rows(d_output, count, STRIDE, VALUE_DIM, CHUNK, PART)
+            scores, of_all = tl.load(square(d_scores, chunk, CHUNK)), tl.zeros((PART,), tl.float32)
+            writes = tl.load(factor(factors, chunk, WRITES, CHUNK))[:, None]
+            asks = tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
+            if DELTA:
+                overlaps = tl.load(square(d_overlaps, chunk, CHUNK))
+                overlaps = (overlaps.to(tl.float32) + tl.trans(overlaps).to(tl.float32)).to(overlaps.dtype)
+                erases = tl.load(factor(factors, chunk, ERASES, CHUNK))[:, None]
+            for dim in tl.range(0, DIM, KEYS, num_stages=STAGES):
+                corner, dims = chunk * (VALUE_DIM * DIM) + dim, DIM - dim
+                state, d_state = states + corner, d_states + corner
+                if VALUE_DIM <= PART:
+                    state = load_rows(state, VALUE_DIM, DIM, dims, PART, KEYS)
+                    d_state = load_rows(d_state, VALUE_DIM, DIM, dims, PART, KEYS)
+                    of_all += _along(state, d_state)
+                else:
+                    for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
+                        part = load_rows(state + done * DIM, VALUE_DIM - done, DIM, dims, PART, KEYS)
+                        d_part = load_rows(d_state + done * DIM, VALUE_DIM - done, DIM, dims, PART, KEYS)
+                        of_all += _along(part, d_part)
                 keys = load_rows(k + own_k + dim, count, K_STRIDE, dims, CHUNK, KEYS)
-                d_keys *= tl.load(factor(factors, chunk, WRITES, CHUNK))[:, None]
+                queries = load_rows(q + own_q + dim, count, Q_STRIDE, dims, CHUNK, KEYS)
+                d_queries = _times_state(
+                    d_output, state, count, dims, STRIDE, DIM, VALUE_DIM, PART, KEYS, CHUNK
+                )
+                d_queries *= asks
+                arriving += _along(d_queries, queries)
+                store_rows(d_q + own * DIM + dim, dot(scores, keys, d_queries), count, HEADS * DIM, dims)
+                d_keys = _times_state(new, d_state, count, dims, STRIDE, DIM, VALUE_DIM, PART, KEYS, CHUNK)
+                d_keys *= writes
                 to_last += _along(d_keys, keys)
                 if DELTA:
                     of_reads = _times_state(
-                        d_errors + place,
-                        states + own_state + dim,
-                        count,
-                        dims,
-                        STRIDE,
-                        DIM,
-                        VALUE_DIM,
-                        PART,
-                        KEYS,
-                        CHUNK,
+                        d_error, state, count, dims, STRIDE, DIM, VALUE_DIM, PART, KEYS, CHUNK
                     )
-                    of_reads *= -tl.load(factor(factors, chunk, READS, CHUNK))[:, None]
-                    read, overlaps = read + _along(of_reads, keys), tl.load(square(d_overlaps, chunk, CHUNK))
-                    d_keys = dot(
-                        tl.trans(overlaps), keys, dot(overlaps, keys, d_keys + of_reads * strength[:, None])
-                    )
-                queries, scores = (
-                    load_rows(q + own_q + dim, count, Q_STRIDE, dims, CHUNK, KEYS),
-                    tl.load(square(d_scores, chunk, CHUNK)),
-                )
+                    read += _along(of_reads, keys)
+                    d_keys = dot(overlaps, keys, tl.fma(of_reads, erases, d_keys))
                 store_rows(
                     d_k + own * DIM + dim, dot(tl.trans(scores), queries, d_keys), count, HEADS * DIM, dims
                 )
-                d_queries = _times_state(
-                    grad + place,
-                    states + own_state + dim,
-                    count,
-                    dims,
-                    STRIDE,
-                    DIM,
-                    VALUE_DIM,
-                    PART,
-                    KEYS,
-                    CHUNK,
-                )
-                d_queries *= tl.load(factor(factors, chunk, QUERIES, CHUNK))[:, None]
-                arriving += _along(d_queries, queries)
-                store_rows(d_q + own * DIM + dim, dot(scores, keys, d_queries), count, HEADS * DIM, dims)
-            # Apart from the products, whose registers it would need. The cache has the states by now.
-            of_all = tl.zeros((PART,), tl.float32)
-            for done in tl.range(0, VALUE_DIM, PART, num_stages=1):
-                corner, left = (chunk * VALUE_DIM + done) * DIM, VALUE_DIM - done
-                whole = load_rows(states + corner, left, DIM, DIM, PART, DIMS)
-                of_all += _along(whole, load_rows(d_states + corner, left, DIM, DIM, PART, DIMS))
-            arriving, own_sums = arriving + read * strength, sums + chunk * (2 * CHUNK) + tokens
-            passing = tl.where(tokens[:, None] <= tokens[None, :], arriving[None, :], to_last[None, :])
-            d_gates = tl.sum(tl.where(tokens[None, :] < count, passing, 0.0), 1) + tl.load(own_sums)
+            read *= -tl.load(factor(factors, chunk, READS, CHUNK))
+            arriving += read * tl.load(factor(factors, chunk, BETA, CHUNK))
+            own_sums = sums + chunk * (2 * CHUNK) + tokens
+            passing = tl.where(tokens[:, None] >= tokens[None, :], arriving[:, None], to_last[:, None])
+            d_gates = tl.sum(tl.where(tokens[:, None] < count, passing, 0.0), 0) + tl.load(own_sums)
             d_gates += tl.sum(of_all, 0) * tl.load(factors + (chunk * FACTORS + DECAY) * CHUNK)
             d_strength = tl.load(own_sums + CHUNK) + read
             tl.store(d_g + own + tokens * HEADS, d_gates.to(d_g.dtype.element_ty), tokens < count)

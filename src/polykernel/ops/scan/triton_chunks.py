@@ -13,7 +13,8 @@ READS = tl.constexpr(1)  # Of a key's product with the chunk's first state, with
 WRITES = tl.constexpr(2)  # Of a key in the chunk's last state.
 QUERIES = tl.constexpr(3)  # Of a query's product with the first state.
 DECAY = tl.constexpr(4)  # Over the whole chunk, for each token alike.
-Q_NORM, K_NORM, FACTORS = tl.constexpr(5), tl.constexpr(6), tl.constexpr(7)
+ERASES = tl.constexpr(5)  # Minus READS times beta.
+Q_NORM, K_NORM, FACTORS = tl.constexpr(6), tl.constexpr(7), tl.constexpr(8)
 
 
 @triton.jit
@@ -62,8 +63,8 @@ def load_columns(
     COUNT: tl.constexpr,
 ) -> tl.tensor:
     """Rows of `x` as columns, at the places `values`."""
-    rows = tl.arange(0, COUNT)[None, :]
-    return tl.load(x + (rows * STRIDE + values), (rows < count) & (values < width), 0.0)
+    rows, cols = tl.arange(0, COUNT)[:, None], values[None, :]
+    return tl.trans(tl.load(x + (rows * STRIDE + cols), (rows < count) & (cols < width), 0.0))
 
 
 @triton.jit
@@ -75,8 +76,8 @@ def store_columns(
     STRIDE: tl.constexpr,
     width: tl.tensor,
 ) -> None:
-    rows = tl.arange(0, value.shape[1])[None, :]
-    tl.store(x + (rows * STRIDE + values), value.to(x.dtype.element_ty), (rows < count) & (values < width))
+    rows, cols = tl.arange(0, value.shape[1])[None, :], values[:, None]
+    tl.store(x + (rows * STRIDE + cols), value.to(x.dtype.element_ty), (rows < count) & (cols < width))
 
 
 @triton.jit
@@ -95,12 +96,3 @@ def decays_between(gates: tl.tensor, like: tl.tensor) -> tl.tensor:
         sums = tl.cumsum(gates, 0)
         decays = tl.exp(tl.where(rows > cols, sums[:, None] - sums[None, :], 0.0))
     return decays
-
-
-@triton.jit
-def inverse_norms(x: tl.tensor, NORMALIZES: tl.constexpr) -> tl.tensor:
-    if NORMALIZES:
-        inverse = tl.rsqrt(tl.sum(x.to(tl.float32) * x.to(tl.float32), 1) + EPS)
-    else:
-        inverse = tl.full((x.shape[0],), 1.0, tl.float32)
-    return inverse
