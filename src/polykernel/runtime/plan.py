@@ -123,6 +123,13 @@ class DriverLaunch:
         self.step(tensors)
 
 
+@dataclass(frozen=True)
+class Uncompiled:
+    """Stands for a step until the plan is whole, so that its kernels compile side by side."""
+
+    compile: Callable[[], Step]
+
+
 @dataclass
 class Plan:
     """The copies, allocations and steps of one call, in that order."""
@@ -135,7 +142,7 @@ class Plan:
     copies: list[Buffer] = field(default_factory=list)
     """Arguments to be replaced by copies with these strides."""
     allocations: list[Buffer] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step | Uncompiled] = field(default_factory=list)
 
     def kernels(self, package: str) -> Any:
         """A family's module for this plan's backend."""

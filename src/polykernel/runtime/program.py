@@ -1,6 +1,7 @@
 """Running a recorded plan, and the key under which it is cached."""
 
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from .._compat.tensors import allocator, is_zero_tensor
 from .launcher import native
-from .plan import VECTOR_BYTES, Buffer, Plan
+from .plan import VECTOR_BYTES, Buffer, Plan, Step, Uncompiled
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # A slice of lazy zeros has its offset for an address. Few real tensors lie this low, so few are asked.
@@ -51,7 +52,7 @@ def is_plain(arg: object) -> bool:
 
 def build_program(plan: Plan, results: Results) -> Program:
     """A function of the call's arguments that returns the tensors of `results`, in the same container."""
-    device, copies, steps, pick = plan.device, tuple(plan.copies), tuple(plan.steps), _picker(results)
+    device, copies, steps, pick = plan.device, tuple(plan.copies), _compiled(plan.steps), _picker(results)
     allocations = tuple((buffer.shape, buffer.strides, buffer.dtype) for buffer in plan.allocations)
     empty, lists = allocator(device), plan.lists
 
@@ -81,6 +82,15 @@ def build_program(plan: Plan, results: Results) -> Program:
             return run(*args)
 
     return run_on_its_device
+
+
+def _compiled(steps: Sequence[Step | Uncompiled]) -> tuple[Step, ...]:
+    waiting = [each for each in steps if type(each) is Uncompiled]
+    if len(waiting) > 1:  # The threads only fill a cache. An error comes again below.
+        with ThreadPoolExecutor() as pool:
+            for each in waiting:
+                pool.submit(each.compile)
+    return tuple(each.compile() if isinstance(each, Uncompiled) else each for each in steps)
 
 
 def _picker(results: Results) -> Callable[[list[Any]], Any]:

@@ -19,7 +19,7 @@ from .._compat.compiled_kernels import CompiledKernel, is_known_version, takes_o
 from ..hardware import Tile, describe
 from .backends import interpreting
 from .driver import cuda_driver
-from .plan import Blocks, Buffer, DriverLaunch, Plan, Scalar, Step, places, resolved
+from .plan import Blocks, Buffer, DriverLaunch, Plan, Scalar, Step, Uncompiled, places, resolved
 
 SCALAR_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
 _COMPILED: dict[Hashable, CompiledKernel] = {}
@@ -123,14 +123,26 @@ def launch(
         target = triton.runtime.driver.active.get_current_target()
         nvidia = target.backend == "cuda"
         known = (nvidia or target.backend == "hip") and is_known_version()
-        plan.steps.append(_direct(ordinary, plan.device.index, nvidia=nvidia) if known else ordinary)
+
+    def compiled() -> Step:
+        with torch.get_device_module(plan.device).device(plan.device.index):
+            return _direct(ordinary, plan.device.index, nvidia=nvidia)
+
+    if not known:
+        plan.steps.append(ordinary)
+    else:
+        is_compiled = _key_of(ordinary, plan.device.index) in _COMPILED
+        plan.steps.append(compiled() if is_compiled else Uncompiled(compiled))
+
+
+def _key_of(launch: Launch, device_index: int) -> Hashable:
+    """Each new length is planned anew, and Triton takes longer to find its kernel than all the rest."""
+    return launch.kernel, launch.variant, device_index, *(blocks.shape for blocks in launch.blocks)
 
 
 def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
     fixed = [0 if isinstance(scalar, Scalar) else scalar for scalar in launch.scalars]
-    # Each new length is planned anew, and Triton takes longer to find its kernel than all the rest of that.
-    key = launch.kernel, launch.variant, device_index, *(blocks.shape for blocks in launch.blocks)
-    if (compiled := _COMPILED.get(key)) is None:
+    if (compiled := _COMPILED.get(key := _key_of(launch, device_index))) is None:
         mocks = [_descriptor(blocks, None) for blocks in launch.blocks]
         mocks += [buffer and _MockTensor(buffer) for buffer in launch.pointers]
         compiled = _COMPILED[key] = CompiledKernel(

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, float32, is_grad_enabled
 
 from ... import ops
 from ...ops._context import needs_reference, widens_under_autocast
+from ...ops._plans import new_cache, remember
 from ...ops.modulation.operators import has_kernel_layout
 from ...runtime import KERNEL_DTYPES
-from ...runtime.program import PLAIN_TENSORS
+from ...runtime.program import PLAIN_TENSORS, signature
 from ..built_in import is_row_major, norm_arguments
 from ..calls import count_call, count_fallback, is_dense
 from ..overwritten import saving_copies
-from .pending import before_cast, force, parts_of
+from .pending import Pending, before_cast, force, parts_of
 
 KIND = "modulation"
 _PATCHED = "torch's arithmetic is patched"
@@ -24,23 +25,20 @@ _UNFIT = "it has no vector for each sample or token"
 _STRIDES = "its operands are not in row-major order"
 _AFFINE = "its norm has parameters"
 _NORMS = {"layer_norm": "layer", "rms_norm": "rms"}
+_FITTING = new_cache()
 
 
-class _Operand(NamedTuple):
+class _Operand:
     """A tensor before any widening, and the dtype in which the model's code goes on with it."""
 
-    tensor: Any
-    dtype: Any
+    __slots__ = ("dtype", "is_widened", "tensor")
 
-    @classmethod
-    def of(cls, value: Any) -> "_Operand":
-        if widened := parts_of(value, "float"):
-            return cls(force(widened[0]), float32)
-        return cls(value := force(value), getattr(value, "dtype", None))
-
-    @property
-    def is_widened(self) -> bool:
-        return bool(self.dtype != self.tensor.dtype)
+    def __init__(self, value: Any, dtype: Any = None) -> None:
+        if type(value) is Pending:
+            widened = parts_of(value, "float")
+            value, dtype = (force(widened[0]), float32) if widened else (force(value), dtype)
+        own: Any = getattr(value, "dtype", None)
+        self.tensor, self.dtype, self.is_widened = value, dtype or own, bool(dtype) and dtype != own
 
 
 def gated_add(module: Any, last: Any) -> Any:
@@ -64,14 +62,14 @@ def modulate(module: Any, last: Any) -> Any:
     normed, factor = factors
     # In training the kernel saves the factor, as eager code does, and not a scale that may be overwritten.
     one_plus = None if is_grad_enabled() else parts_of(factor, "offset")
-    vectors = [_Operand.of(each) for each in (one_plus[1] if one_plus else factor, *shifts)]
+    vectors = [_Operand(each) for each in (one_plus[1] if one_plus else factor, *shifts)]
     source, norm = parts_of(normed, "layer_norm") or parts_of(normed, "rms_norm") or (normed, None)
     gated = _gated(source)
     if isinstance(gated, str) or gated[1].tensor.shape != getattr(vectors[0].tensor, "shape", None):
         gated = ()
         if parts_of(source, "add"):
             gated_add(module, source)
-    x = _Operand(gated[0].tensor, _promoted(gated)) if gated else _Operand.of(source)
+    x = _Operand(gated[0].tensor, _promoted(gated)) if gated else _Operand(source)
     options: dict[str, Any] = {"offset": float(bool(one_plus))}
     is_torchs = norm is not None and norm.single_call == "layer_norm"
     reason = _why_unfit([x], vectors, in_any_order=is_torchs)
@@ -81,7 +79,7 @@ def modulate(module: Any, last: Any) -> Any:
         )
         reason = found if isinstance(found, str) else ""
         options |= {"norm": _NORMS[norm.kind], "eps": found[1]}
-        x = x._replace(dtype=float32) if is_torchs and widens_under_autocast(x.tensor) else x
+        x = _Operand(x.tensor, float32) if is_torchs and widens_under_autocast(x.tensor) else x
     if reason:
         count_fallback(module, KIND, reason)
         return force(last)
@@ -103,7 +101,7 @@ def _gated(total: Any) -> Sequence[_Operand] | str:
     terms = parts_of(total, "add")
     if terms is None or (factors := parts_of(terms[1], "gate")) is None:
         return _PATCHED
-    residual, gate, x = map(_Operand.of, (terms[0], *factors))
+    residual, gate, x = map(_Operand, (terms[0], *factors))
     if getattr(x.tensor, "shape", None) != getattr(residual.tensor, "shape", None):
         gate, x = x, gate
     return _why_unfit([residual, x], [gate]) or (residual, gate, x)
@@ -111,22 +109,33 @@ def _gated(total: Any) -> Sequence[_Operand] | str:
 
 def _why_unfit(matrices: Sequence[_Operand], vectors: Sequence[_Operand], in_any_order: bool = False) -> str:
     """Empty if the kernels take them. torch's layer norm has a row-major result for an x `in_any_order`."""
-    x, vector, tensors = (
-        matrices[0].tensor,
-        vectors[0].tensor,
-        [each.tensor for each in (*matrices, *vectors)],
-    )
+    operands = *matrices, *vectors
+    tensors = tuple([each.tensor for each in operands])
+    try:  # A block of Flux asks eight times, and waits for the host.
+        is_known = (key := signature(tensors, None, in_any_order), len(matrices)) in _FITTING
+    except (TypeError, RuntimeError, BufferError):
+        is_known, key = False, None
+    if not is_known:
+        if reason := _why_layout_unfit(tensors, len(matrices), in_any_order):
+            return reason
+        if key is not None:
+            remember(_FITTING, (key, len(matrices)), True)
+    for each in operands:
+        if each.is_widened and needs_reference(tensors[0]):
+            return "there is no kernel for this call, and the reference would not widen as it does"
+    return ""
+
+
+def _why_layout_unfit(tensors: Sequence[Any], matrices: int, in_any_order: bool) -> str:
+    x, vector, shift = tensors[0], tensors[matrices], tensors[-1]
     for each in tensors:
         is_plain = type(each) in PLAIN_TENSORS and is_dense(each)
         if not is_plain or each.dtype not in KERNEL_DTYPES or each.device != x.device:
             return _NOT_PLAIN
-    shift = vectors[-1].tensor
-    if x.shape != matrices[-1].tensor.shape or not has_kernel_layout(x, vector, shift):
+    if x.shape != tensors[matrices - 1].shape or not has_kernel_layout(x, vector, shift):
         return _UNFIT
     if shift.dtype != vector.dtype:
         return "its scale and shift have different dtypes"
-    if any(each.is_widened for each in (*matrices, *vectors)) and needs_reference(x):
-        return "there is no kernel for this call, and the reference would not widen as it does"
     return "" if all(map(is_row_major, tensors[in_any_order:])) else _STRIDES
 
 

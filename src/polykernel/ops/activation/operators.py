@@ -113,7 +113,8 @@ def _(needs: Needs, result: Tensor, first: Tensor, x: Tensor, function: str) -> 
     def backward(grad: Tensor, *saved: Tensor) -> Gradients:
         d_first, d_activation = grad.narrow(-1, 0, width), grad.narrow(-1, width, grad.shape[-1] - width)
         d_x = OPERATORS[f"{function}_backward"](d_activation, *saved, True)[0] if needs_x else None
-        return d_first if needs_first else None, d_x
+        # In Flux it goes to cuDNN's attention, which torch 2.11 runs with the strides of an earlier gradient.
+        return (d_first.contiguous() if grad.is_cuda else d_first) if needs_first else None, d_x
 
     return Derivative(backward, (x,) if needs_x else ())
 
