@@ -10,6 +10,7 @@ import torch
 from layers.diffusion import build, exact_convolutions, flux, sd3, sdxl, vae, wan, wan_by_token  # noqa: F401
 from layers.models import twins
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import polykernel
 from polykernel.runtime import backends
@@ -97,7 +98,8 @@ def test_half_precision_errs_no_more_than_eager(native_device, calls, family, au
 
     model, untouched, inputs = prepared(family, native_device, torch.float32 if autocasts else torch.bfloat16)
     exact = step(nn.Module.float(copy.deepcopy(untouched)), moved(build(family)[1], native_device))
-    eager = step(untouched, inputs, context)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        eager = step(untouched, inputs, context)  # With cuDNN, torch 2.11 gets Flux's gradients wrong.
     assert (errors(step(model, inputs, context)) <= 1.5 * errors(eager)).all()
     assert_ran(model, calls, family)
 

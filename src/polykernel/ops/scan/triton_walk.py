@@ -151,12 +151,12 @@ def walk_documents(
                 queries = load_rows(own_q + start * Q_STRIDE, count, Q_STRIDE, DIM, CHUNK, DIMS)
                 d_output = load_columns(grad + start * STRIDE + own, values, count, STRIDE, VALUE_DIM, CHUNK)
                 rounded = state.to(dtype)
-                store_rows(d_states + (chunk * VALUE_DIM + part) * DIM, rounded, VALUE_DIM - part, DIM, DIM)
                 d_new = dot(rounded, tl.trans(keys), zeros) * _across(factors, chunk, WRITES, zeros, STAGES)
                 d_new = dot(d_output, tl.load(square(mixing, chunk, CHUNK)), d_new)
                 if inverses is not None:
                     d_new = dot(d_new.to(dtype), tl.load(square(inverses, chunk, CHUNK)), zeros)
                     erased = (d_new * _across(factors, chunk, ERASES, zeros, STAGES)).to(dtype)
+                store_rows(d_states + (chunk * VALUE_DIM + part) * DIM, rounded, VALUE_DIM - part, DIM, DIM)
                 store_columns(d_errors + start * STRIDE + own, d_new, values, count, STRIDE, VALUE_DIM)
                 state *= tl.load(factors + (chunk * FACTORS + DECAY) * CHUNK)
                 weighed = d_output.to(tl.float32) * _across(factors, chunk, QUERIES, zeros, STAGES)
