@@ -46,7 +46,6 @@ HOPPER_DECODE = DecodeTiles(
     shuffles=True,
     attention=GemmTile(rows=16, cols=64, depth=128, stages=1, warps=4),
 )
-# Chunks of 64 use wgmma, with which Triton 3.6 gave a wrong gradient for the keys of narrow heads.
 HOPPER_SCAN = ScanTiles(chunk=64, values=64, stages=3, warps=4, keys=32, holds_values=True, registers=168)
 BLACKWELL_SCAN = ScanTiles(chunk=32, values=64, stages=1, warps=8, keys=64)
 MMA_SCAN = ScanTiles(chunk=16, values=64, stages=1, warps=8, keys=64)  # Longer chunks spill.
