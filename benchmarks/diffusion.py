@@ -12,7 +12,7 @@ import json
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,10 +74,18 @@ def step(block: nn.Module, inputs: Inputs, trains: bool) -> list[Tensor]:
     """The outputs, and in training the inputs' gradients. Those of the weights are computed too."""
     with torch.set_grad_enabled(trains):
         outputs = block(*inputs[:4])
-    gradients = (
-        torch.autograd.grad(outputs, [*inputs[:3], *block.parameters()], inputs.upstream) if trains else ()
-    )
-    return [each.detach() for each in (*outputs, *gradients[:3])]
+    if not trains:
+        return [*outputs]
+    torch.autograd.backward(outputs, inputs.upstream)
+    gradients = [x.grad for x in inputs[:3]]
+    for each in (*inputs[:3], *parameters_of(block)):
+        each.grad = None
+    return [*(each.detach() for each in outputs), *gradients]
+
+
+@cache
+def parameters_of(block: nn.Module) -> list[nn.Parameter]:
+    return [*block.parameters()]
 
 
 def measure(
