@@ -185,6 +185,18 @@ def test_autocast(native_device, inside):
         assert ours.dtype == eager.dtype and (ours - eager).norm() < 0.01 * eager.norm()
 
 
+def test_under_autocast_the_gemms_write_the_weights_gradients_in_fp32(gpu):
+    if gpu.type != "cuda" or torch.version.hip:
+        pytest.skip("only cuBLAS writes a wider dtype")
+    model, x, seen = twins(Unbiased(), gpu)[0], torch.randn(64, WIDTH, device=gpu), []
+    model.up.weight.register_hook(seen.append)
+    with torch.autocast("cuda", torch.bfloat16):
+        output = model(x)
+    output.sum().backward()
+    assert len(seen) == 1 and seen[0].equal(model.up.weight.grad)
+    assert not any(each.grad.equal(each.grad.bfloat16().float()) for each in model.parameters())
+
+
 def test_second_derivatives_batched_gradients_and_a_second_backward(native_device):
     def results(model):
         torch.manual_seed(2)

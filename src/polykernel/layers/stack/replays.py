@@ -38,7 +38,7 @@ _FIRST_OF = "first layer of"  # Among its resources, the `Replays` whose graphs 
 _CHANGED = "the call or a setting differed from the capture's"
 _LAG = 2  # A device that is no more layers behind than this is waiting.
 # Tokens times the width squared. From here on an H100 takes longer over a layer than its Python does.
-_MOST_WORK = 2**36
+_MOST_WORK = 2**35
 
 
 class Replays:

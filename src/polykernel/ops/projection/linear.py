@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..._compat.versions import unchanged, version_of
 from .gemm import addmm_, linear, mm
 
+Product = Callable[[Tensor, Tensor], Tensor]
 MOST_COPIES = 2**14
 _copies: dict[int, StorageWeakRef] = {}  # By the parameter's id.
 
@@ -53,7 +54,12 @@ def saved_tensors(ctx: Any, reads: Callable[[], Sequence[bool]]) -> Sequence[Any
 
 
 def linear_gradients(
-    grads: Sequence[Any], x: Any, weights: Sequence[Tensor], needs: Sequence[bool], in_place: bool
+    grads: Sequence[Any],
+    x: Any,
+    weights: Sequence[Tensor],
+    needs: Sequence[bool],
+    in_place: bool,
+    of_weights: Product = mm,
 ) -> list[Any]:
     """Of the rows of `x`, and then of each layer's weight and bias. The GEMMs themselves sum the first."""
     gradients: list[Any] = [None]
@@ -62,7 +68,7 @@ def linear_gradients(
             gradients += None, None
             continue
         grad = rows_of(grad)
-        gradients += mm(grad.t(), x) if needs_weight else None, grad.sum(0) if needs_bias else None
+        gradients += of_weights(grad.t(), x) if needs_weight else None, grad.sum(0) if needs_bias else None
         if needs[0] and (total := gradients[0]) is not None:
             gradients[0] = addmm_(total, grad, weight) if in_place else torch.addmm(total, grad, weight)
         elif needs[0]:
