@@ -45,6 +45,13 @@ def in_turns(calls: dict[str, Callable[[], object]], repeats: int, device: torch
     return {name: 1e3 * statistics.median(each) for name, each in times}
 
 
+def kernels_ms(call: Callable[[], object], repeats: int) -> float:
+    """Without the time in which the GPU waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        wall_seconds(call, repeats, lora.DEVICE)
+    return sum(each.self_device_time_total for each in profile.key_averages()) / repeats / 1e3
+
+
 def step(tiny: bool) -> lora.Result:
     base = random_model(config_of(tiny), lora.DEVICE, torch.bfloat16)
     job = lora.Job("Qwen3.5 2B", lora.FULL, 4, lora.TINY_LENGTH if tiny else 2048, 1 if tiny else 7)
@@ -70,13 +77,18 @@ def delta(tiny: bool) -> lora.Result:
     def both_ways(rule: Callable[..., tuple[torch.Tensor, ...]], *inputs: torch.Tensor) -> None:
         torch.autograd.grad(rule(*inputs)[0], inputs, inputs[2])
 
-    found, draw = {}, partial(torch.randn, device=lora.DEVICE, dtype=torch.bfloat16)
+    found, shapes, draw = {}, {}, partial(torch.randn, device=lora.DEVICE, dtype=torch.bfloat16)
     for rows, length, key_heads, heads in [(1, lora.TINY_LENGTH, 1, 2)] if tiny else DELTA_SHAPES:
         q, k, v = (draw(rows, length, each, 128) for each in (key_heads, key_heads, heads))
         g, beta = -draw(rows, length, heads).float().sigmoid(), draw(rows, length, heads).sigmoid()
         inputs = [each.requires_grad_() for each in (q, k, v, g, beta)]
         calls = {name: partial(both_ways, rule, *inputs) for name, rule in rules.items()}
-        found[f"{rows} x {length}, {key_heads} and {heads} heads"] = in_turns(calls, 20, lora.DEVICE)
+        name = f"{rows} x {length}, {key_heads} and {heads} heads"
+        found[name], shapes[name] = in_turns(calls, 20, lora.DEVICE), calls
+    for name, calls in (
+        shapes.items() if lora.DEVICE.type == "cuda" else ()
+    ):  # The profiler slows later calls.
+        found[name] |= {f"{rule}'s kernels": kernels_ms(call, 20) for rule, call in calls.items()}
     return found
 
 
