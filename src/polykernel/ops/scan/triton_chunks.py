@@ -63,8 +63,8 @@ def load_columns(
     COUNT: tl.constexpr,
 ) -> tl.tensor:
     """Rows of `x` as columns, at the places `values`."""
-    rows, cols = tl.arange(0, COUNT)[:, None], values[None, :]
-    return tl.trans(tl.load(x + (rows * STRIDE + cols), (rows < count) & (cols < width), 0.0))
+    rows, cols = tl.arange(0, COUNT)[None, :], values[:, None]
+    return tl.load(x + (rows * STRIDE + cols), (rows < count) & (cols < width), 0.0)
 
 
 @triton.jit
