@@ -129,3 +129,6 @@ _HAS_ONEDNN_LINEAR = probe(
     "torch:ops.mkldnn._linear_pointwise",
     lambda: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise,
 )
+
+
+scaled_mm: Any = private("torch:_scaled_mm", None)

@@ -139,6 +139,8 @@ class Chip:
     """None with no tensor cores."""
     selects_pointers: bool = False
     """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""
+    has_fp8: bool = False
+    """Whether it converts to E4M3, and torch multiplies that with a scale for each row."""
     has_pdl: bool = False
     """Whether a kernel can start before the previous one has ended."""
 

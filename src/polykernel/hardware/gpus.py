@@ -99,6 +99,7 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         if capability < FIRST_WITH_MMA
         else {90: HOPPER_SCAN, 100: BLACKWELL_SCAN}.get(capability, MMA_SCAN),
         selects_pointers=True,
+        has_fp8=capability >= 89,
         has_pdl=capability == 90,  # Later chips have it too, but have not run it.
     )
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from .binding import install, uninstall
 from .device import Device, target_of
+from .linear.fp8_planning import require_fp8
 from .mapping import Request, users_names
 from .mode import EVERY_USE, LOOKUP_ORDER, KernelizeFallback, Mode
 from .outer import without_wrappers
@@ -31,6 +32,7 @@ def kernelize(
     use_fallback: bool | KernelizeFallback = True,
     unpad: bool | None = None,
     offload: bool | None = None,
+    fp8: bool = False,
 ) -> Model:
     """Replace the model's layers with kernels, in place, and return it. `report` says what was done.
 
@@ -47,6 +49,9 @@ def kernelize(
     Where a step would crowd the device, checkpoints move to the host and MLPs run in tiles. `offload=True`
     and `offload=False` decide that for every step.
 
+    With `fp8=True` large linear layers multiply in FP8, which is faster and less exact. It needs an NVIDIA
+    GPU of capability 8.9 or more.
+
     >>> model = kernelize(nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8)))
     >>> from polykernel import report
     >>> [(entry.path, entry.kind) for entry in report(model).replaced]
@@ -57,9 +62,13 @@ def kernelize(
     for name, option in (("unpad", unpad), ("offload", offload)):
         if option is not None and not isinstance(option, bool):
             raise TypeError(f"{name} must be True, False or None; got {option!r}")
+    if not isinstance(fp8, bool):
+        raise TypeError(f"fp8 must be True or False; got {fp8!r}")
+    for where in {found for each in models.values() for found, _ in placements(each).values()} if fp8 else ():
+        require_fp8(target_of(where if device is None else device))
     names = users_names()
     request = cache(
-        lambda where: Request(target_of(where), mode, fallback, names, unpad=unpad, offload=offload)
+        lambda where: Request(target_of(where), mode, fallback, names, unpad=unpad, offload=offload, fp8=fp8)
     )
     if is_trainer(model):
         leave(model)

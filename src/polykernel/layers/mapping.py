@@ -88,12 +88,13 @@ class Request(Stored):
     choices: dict[str, Repository | str] = field(default_factory=dict)
     unpad: bool | None = None
     offload: bool | None = None
+    fp8: bool = False
     # Each repository is asked once, however many layers want it, and even if it fails.
     _loaded: dict[Repository, Kernel | str] = field(default_factory=dict)
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = astuple(self.target), self.mode.value, self.fallback.value
-        return *options, self.names, self.choices, self.unpad, self.offload
+        return *options, self.names, self.choices, self.unpad, self.offload, self.fp8
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         target, mode, fallback, *rest = state

@@ -43,7 +43,7 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> dict[nn.Module, Record]
             made = plan.recipe if isinstance(plan.recipe, tuple) else ()
             heads = (finding.announced_head for finding in findings if finding.fusion in made)
             announced_heads.update(head for head in heads if head is not None)
-    plan_linears(plans, requests)
+    plan_linears(plans, requests, announced_heads)
     plan_padding(plans, requests)
     plan_stacks(plans)
     plan_hybrids(plans, requests)

@@ -23,7 +23,7 @@ from .unserved import unserved
 
 _BYPASSED = "a trainer or other code called the decoder itself"
 # These count only some calls of their module.
-_PER_BATCH = {"loss", "attention", "padding", "linear", "offload", "cuda_graph", "decoding"}
+_PER_BATCH = {"loss", "attention", "padding", "linear", "fp8", "offload", "cuda_graph", "decoding"}
 
 
 def report(model: object) -> Report:

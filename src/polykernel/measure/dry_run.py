@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..hardware import Chip, target
 from ..hardware.vendors import override_chip
+from ..ops import fp8
 from ..ops._plans import forget_plans
 from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import CATALOGUE, Maker
@@ -21,6 +22,7 @@ from ..ops.projection import project_gated
 from ..ops.projection.core import Group, Linear
 from ..ops.projection.grouped import project_group
 from ..ops.projection.grouped_mlp import Mlp, can_fuse, run_mlp
+from ..runtime.plan import backend_module
 from .accuracy import run
 from .devices import DTYPES
 from .errors import MeasureError, require
@@ -97,6 +99,15 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
             yield f"{workload.shape}, projected", partial(run, _project, (*sample.args, weight), make=make)
     for rank, dropout in ((16, 0.0), (16, 0.1), (64, 0.0)) if name == "swiglu" else ():
         yield f"LoRA of rank {rank}, dropout {dropout}", partial(_adapted, make, rank, dropout)
+    if name == "mx_quantize":  # The casts of `fp8=True` share its encoder.
+        yield "FP8 layers of Llama 3 8B", partial(_in_fp8, make)
+
+
+def _in_fp8(make: Maker) -> None:
+    kernels, grads = backend_module(fp8.__name__, "triton"), [make(4096, width) for width in (4096, 1024)]
+    for x in (make(4096, 14336), make(14336, 4096, dtype=torch.float32)):
+        kernels.by_rows(x), kernels.by_columns([x])
+    kernels.side_by_side(grads, True), kernels.side_by_side(grads, False)
 
 
 def _project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor | None:

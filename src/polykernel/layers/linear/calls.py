@@ -20,10 +20,22 @@ from ...ops.projection.grouped import project_group
 from ...ops.projection.grouped_mlp import Mlp, can_fuse, run_mlp
 from ..calls import count_call, count_fallback, replayed_lazily
 from ..overwritten import saving_copies
-from .groups import KIND, NOT_READY, TRACED, Call, call_of, is_adapted, why_no_gain, why_not_inlined
+from . import fp8
+from .groups import (
+    KIND,
+    NO_ADAPTER,
+    NOT_READY,
+    TRACED,
+    Call,
+    call_of,
+    is_adapted,
+    why_no_gain,
+    why_not_inlined,
+)
 from .peft import WATCHED, has_dropout
 
 _ARGUMENTS = "it was called with other arguments than its input"
+_NO_FP8 = "it had too few tokens to gain, or was not in bf16 on a GPU with FP8"
 
 
 def keeps_inputs(parent: nn.Module) -> bool:
@@ -46,9 +58,11 @@ def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., 
         else:
             call = replayed_lazily(self, KIND, _own_call, self, x := args[0])
         if isinstance(call, Call):
-            count_call(self, KIND)
+            _count((self,), call.group, x)
             return _outputs(call, x, input_is_kept)[0]
         count_fallback(self, KIND, call)
+        if fp8.is_fp8(self):
+            count_fallback(self, fp8.KIND, _NO_FP8 if call == NO_ADAPTER else call)
         may_pass = call in (TRACED, WATCHED, NOT_READY) and type(x) is Tensor and not in_func_transform()
         with _OurDropout() if may_pass and has_dropout(self) else nullcontext():
             return forward(self, *args, **kwargs)
@@ -90,10 +104,16 @@ def _saving_a_copy(groups: Sequence[Group], function: Callable[[Tensor], Any], x
     return saving_copies(None, function, (x,))
 
 
-def _count(layers: Sequence[Any]) -> None:
+def _count(layers: Sequence[Any], group: Group, x: Tensor) -> None:
     for layer in layers:
         if type(layer) is not nn.Linear:
             count_call(layer, KIND)
+        if (owner := fp8.owner_of(layer)) is None:
+            continue
+        if reason := fp8.why_not_fp8(group, x):
+            count_fallback(owner, fp8.KIND, reason)
+        else:
+            count_call(owner, fp8.KIND)
 
 
 def project_adapted(
@@ -105,7 +125,7 @@ def project_adapted(
     """
     if (call := replayed_lazily(layers[0], "shared", _shared_call, layers, x, keeps_order)) is None:
         return None
-    _count(layers)
+    _count(layers, call.group, x)
     return _outputs(call, x, keeps_inputs(module))
 
 
@@ -139,7 +159,8 @@ def mlp_of(layers: Sequence[Any], x: Any, gating: Gating, tile: int) -> tuple[Ml
 
 
 def run_whole_mlp(module: nn.Module, layers: Sequence[Any], x: Tensor, mlp: Mlp, dtype: Any) -> Tensor:
-    _count(layers)
+    _count(layers[:2], mlp.groups[0], x)
+    _count(layers[2:], mlp.last, x)
     if x.dtype is not mlp.last.dtype:
         output = run_mlp(mlp, x.to(mlp.last.dtype))
     elif keeps_inputs(module):
@@ -153,7 +174,7 @@ def project_gated_adapted(layer: nn.Module, gating: Gating, tensors: Sequence[Te
     """`layer(gating(*tensors))`, or None if it has to be called."""
     if (call := replayed_lazily(layer, "gated", _gated_call, layer, tensors)) is None:
         return None
-    count_call(layer, KIND)
+    _count((layer,), call.group, tensors[0])
     return run_mlp(Mlp(None, gating, call.group), *tensors)
 
 

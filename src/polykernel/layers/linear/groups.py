@@ -10,12 +10,15 @@ from torch.compiler import is_compiling
 
 from ..._compat.modes import intercepted
 from ..._compat.modules import is_linear, own_parameters
+from ...ops import fp8
 from ...ops._context import autocast_dtype
 from ...ops.projection.conditions import has_kernel, linear_is_torchs
 from ...ops.projection.core import Group, Linear
+from ...ops.projection.fp8 import Fp8Group
 from ...runtime import KERNEL_DTYPES
 from ...runtime.program import PLAIN_TENSORS
 from .bitsandbytes import is_4bit, quantized_weight
+from .fp8 import is_chosen, is_fp8, why_not_fp8
 from .peft import WATCHED, is_lora, is_watched, parts_in_forward, runs_our_forward
 
 KIND = "linear"
@@ -25,7 +28,7 @@ _INPUT = "its input was not a plain, dense tensor that a kernel serves"
 _BASE = "its base layer is neither a plain linear layer nor a 4-bit one"
 NOT_READY = "bitsandbytes had yet to set its 4-bit layer up, or has it in another layout"
 _DTYPES = "its dtypes differ, and only bf16 or autocast allows for that"
-_NO_ADAPTER = "it had no adapter to apply"
+NO_ADAPTER = "it had no adapter to apply"
 _DECODING = "bitsandbytes has its own kernel for a few tokens"
 _NOT_OURS = "it has not been kernelized"
 # Below this many rows, unpacking the weight takes longer than bitsandbytes' fused kernel.
@@ -38,7 +41,9 @@ class Call(NamedTuple):
 
 
 def is_adapted(layer: object) -> bool:
-    return type(layer) is not nn.Linear and (is_lora(layer) or is_4bit(layer))
+    if type(layer) is nn.Linear:
+        return "forward" in layer.__dict__ and is_fp8(layer)
+    return is_lora(layer) or is_4bit(layer) or is_fp8(layer)
 
 
 def is_projection(layer: object) -> bool:
@@ -80,13 +85,16 @@ def call_of(layers: Sequence[Any], x: Tensor, *, is_inside: bool = False) -> Cal
     if len(dtypes) > 1:
         return _DTYPES
     ((dtype, result_dtype),) = dtypes
+    chosen = [is_chosen(layer, each.weight) for layer, each in zip(layers, linears, strict=True)]
+    if any(chosen) and dtype is torch.bfloat16 and fp8.has_fp8(x.device):
+        return Call(Fp8Group(linears, x.device, chosen), result_dtype)
     return Call(Group(linears, dtype, x.device), result_dtype)
 
 
 def why_no_gain(group: Group, x: Tensor) -> str | None:
     """Dropout always runs ours: both passes of a reentrant checkpoint must draw the same numbers."""
     if group.is_dense:
-        return None if group.members else _NO_ADAPTER
+        return None if group.members or why_not_fp8(group, x) is None else NO_ADAPTER
     is_decoding = not (is_grad_enabled() or group.has_dropout) and x.numel() < _FEW_ROWS * x.shape[-1]
     return _DECODING if is_decoding else None
 

@@ -1,7 +1,7 @@
 """Which layers with adapters or quantised weights get our forward, also if PEFT adds them later."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,19 +16,27 @@ from ..mapping import Request
 from ..mode import KernelizeFallback
 from ..record import Outcome, Record, record_of
 from ..rewrite import Wrapper
+from . import fp8_planning
+from .bitsandbytes import is_4bit
 from .calls import fused, keeps_inputs
-from .groups import KIND, is_adapted
+from .groups import KIND
 from .peft import is_lora
 
 _PLANNED: WeakSet[nn.Module] = WeakSet()  # One that has been restored since is not new.
 _FUSED = {kept: Wrapper(partial(fused, input_is_kept=kept), is_inside=False) for kept in (False, True)}
 
 
-def plan_linears(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module, Request]) -> None:
+def plan_linears(
+    plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module, Request], heads: Collection[nn.Module]
+) -> None:
     parents = _parents(plans)
+    in_fp8 = fp8_planning.outcomes_of(plans, heads) if any(each.fp8 for each in requests.values()) else {}
     for layer, plan in plans.items():
-        if plan.recipe is None and _is_wanted(layer, parents):
-            _plan(layer, plan, requests[layer].why_not_built_in(KIND), parents)
+        outcome = in_fp8.get(layer) if requests[layer].fp8 else None
+        if plan.recipe is None and (_is_wanted(layer, parents) or outcome == fp8_planning.ENTRY):
+            _plan(layer, plan, requests[layer].why_not_built_in(KIND), parents, outcome)
+        elif outcome is not None and not outcome.replaced:
+            plan.add(outcome)
 
 
 def _parents(modules: Any) -> dict[nn.Module, list[nn.Module]]:
@@ -41,17 +49,21 @@ def _parents(modules: Any) -> dict[nn.Module, list[nn.Module]]:
 
 def _is_wanted(layer: nn.Module, parents: Mapping[nn.Module, list[nn.Module]]) -> bool:
     """A base layer's work is counted in its adapter's entry."""
-    return is_adapted(layer) and not any(map(is_lora, parents[layer]))
+    return (is_lora(layer) or is_4bit(layer)) and not any(map(is_lora, parents[layer]))
 
 
 def _plan(
-    layer: nn.Module, plan: Record, refusal: str | None, parents: Mapping[nn.Module, list[nn.Module]]
+    layer: nn.Module,
+    plan: Record,
+    refusal: str | None,
+    parents: Mapping[nn.Module, list[nn.Module]],
+    in_fp8: Outcome | None = None,
 ) -> None:
     _PLANNED.add(layer)
-    if refusal or free_slot(layer) is None:
-        plan.add(Outcome(KIND, False, refusal or why_no_slot(layer)))
-    else:
-        plan.add(Outcome(KIND, True))
+    is_free = not refusal and free_slot(layer) is not None
+    for outcome in filter(None, (Outcome(KIND, True) if is_lora(layer) or is_4bit(layer) else None, in_fp8)):
+        plan.add(outcome if is_free else Outcome(outcome.kind, False, refusal or why_no_slot(layer)))
+    if is_free:
         plan.recipe = (_FUSED[bool(parents[layer]) and all(map(keeps_inputs, parents[layer]))],)
 
 
