@@ -6,11 +6,13 @@ import pickle
 import pytest
 import torch
 from layers.adapters import adapted, checkpointed, tokens
+from layers.batches import counts
 from layers.models import causal_lm
 from torch import nn
 
 import polykernel
 from polykernel.layers.linear import fp8_planning
+from polykernel.measure.compare.lora import quantized
 from polykernel.ops import fp8
 from polykernel.ops.projection import fp8 as groups
 
@@ -103,6 +105,28 @@ def test_frozen_bases_of_adapters(place, first, targets):
     model = in_fp8(eager) if first == "peft" else adapted(in_fp8(base), **options)
     assert_close(step(model, place), step(eager, place))
     assert names_that_ran(model) == LARGE
+
+
+@pytest.mark.slow
+def test_a_base_of_four_bits(place):
+    pytest.importorskip("bitsandbytes")
+    base = causal_lm("llama", hidden_size=64, intermediate_size=128).to(place, torch.bfloat16)
+    model = in_fp8(eager := adapted(quantized(base), lora_alpha=0.1))
+    assert_close(step(model, place), step(eager, place))
+    assert names_that_ran(model) == LARGE
+
+
+def test_a_padded_batch_and_generate(place):
+    model = in_fp8(eager := causal_lm("llama").to(place, torch.bfloat16))
+    batch = tokens(place, length=19)
+    mask = torch.arange(19, device=place) < torch.tensor([[19], [9]], device=place)
+    batch |= {"attention_mask": mask.long(), "labels": batch["labels"].masked_fill(~mask, -100)}
+    assert model(**batch).loss.item() == pytest.approx(eager(**batch).loss.item(), rel=5e-3)
+    assert names_that_ran(model) == LARGE and counts(model, "padding") == (1, 0)
+    prompt = batch["input_ids"][:1, :5]
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    found = (each.eval().generate(prompt, **options).logits[0] for each in (model, eager))
+    torch.testing.assert_close(*found, rtol=0, atol=4e-3)
 
 
 @pytest.mark.parametrize(("dtype", "length"), [(torch.bfloat16, 7), (torch.float32, 19)])

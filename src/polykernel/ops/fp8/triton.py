@@ -16,8 +16,8 @@ from . import triton_kernels
 from .reference import MULTIPLE
 
 # A program's rows, columns and warps.
-SCALING, CASTING, SMALL = (16, 256, 4), (64, 128, 8), (16, 64, 1)
-SPAN = 128
+SCALING, CASTING, SMALL = (16, 256, 2), (64, 128, 8), (16, 64, 1)
+SPAN = 64
 
 
 def by_rows(x: Tensor) -> tuple[Tensor, Tensor]:
