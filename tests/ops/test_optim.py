@@ -2,17 +2,31 @@
 
 import copy
 import io
+import math
 import random
+from functools import partial
 
 import pytest
 import torch
 
 import polykernel
 from polykernel.ops import _plans
-from polykernel.ops.adamw import CHUNK, adamw_step
+from polykernel.ops.adamw import CHUNK, adamw_step, squared_norm
 from polykernel.optim import AdamW
 
 SHAPES = [(7, 9), (1,), (), (64, 16), (3,), (CHUNK + 9,), (2, 3, 4, 5)]
+
+
+class ClippedFirst(torch.optim.AdamW):
+    def __init__(self, params, max_grad_norm=None, **options):
+        super().__init__(params, **options)
+        self.max_grad_norm = max_grad_norm
+
+    def step(self):
+        params = [param for group in self.param_groups for param in group["params"]]
+        if self.max_grad_norm:
+            self.grad_norm = torch.nn.utils.clip_grad_norm_(params, self.max_grad_norm)
+        super().step()
 
 
 def twins(device, dtype=torch.float32, shapes=SHAPES):
@@ -35,9 +49,10 @@ def train(optimizers, steps=3, skips=lambda step, index: False):
 def assert_same(ours, torchs):
     (state, groups), (expected_state, expected_groups) = (o.state_dict().values() for o in (ours, torchs))
     assert groups == expected_groups
-    torch.testing.assert_close(state, expected_state, rtol=1e-5, atol=1e-6)
+    close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6, equal_nan=True)
+    close(state, expected_state, check_device=False)  # We count a fused group's steps on the host.
     params = ([group["params"] for group in optimizer.param_groups] for optimizer in (ours, torchs))
-    torch.testing.assert_close(*params, rtol=1e-5, atol=1e-6)
+    close(*params)
 
 
 @pytest.fixture
@@ -49,6 +64,7 @@ def planned(monkeypatch):
         _plans, "build_program", lambda plan, results: plans.append(plan) or build(plan, results)
     )
     monkeypatch.setattr(adamw_step, "reference", None)
+    monkeypatch.setattr(squared_norm, "reference", None)
     monkeypatch.setattr(polykernel.optim, "adam", None)
     return plans
 
@@ -94,8 +110,9 @@ def test_half_precision_is_as_accurate_as_torchs(device, dtype):
     assert 0 < (ours - exact).norm() <= (torchs - exact).norm()
 
 
+@pytest.mark.parametrize("limit", [None, 2.0])
 @pytest.mark.parametrize("seed", range(6))
-def test_random_groups_layouts_and_missing_gradients(native_device, seed):
+def test_random_groups_layouts_and_missing_gradients(native_device, seed, limit):
     rng = random.Random(seed)
 
     def parameter():
@@ -114,8 +131,9 @@ def test_random_groups_layouts_and_missing_gradients(native_device, seed):
                 for pairs, n in groups
             ],
             lr=0.1,
+            max_grad_norm=limit,
         )
-        for side, cls in enumerate((AdamW, torch.optim.AdamW))
+        for side, cls in enumerate((AdamW, ClippedFirst))
     ]
     missing = {(step, index) for step in range(4) for index in range(36) if rng.random() < 0.2}
     with pytest.MonkeyPatch.context() as patch:
@@ -195,11 +213,14 @@ def test_a_sparse_gradient_is_refused_before_any_update():
     assert dense.tolist() == [1.0] * 3
 
 
-def test_only_a_capturable_step_can_be_captured(gpu):
+@pytest.mark.parametrize("limit", [None, 2.0])
+def test_only_a_capturable_step_can_be_captured(gpu, limit):
     if gpu.type != "cuda":
         pytest.skip("needs CUDA graphs")
     ours, torchs = twins(gpu)
-    optimizers = [AdamW(ours, capturable=True), torch.optim.AdamW(torchs, capturable=True)]
+    optimizers = [
+        cls(p, capturable=True, max_grad_norm=limit) for cls, p in ((AdamW, ours), (ClippedFirst, torchs))
+    ]
     train(optimizers, 1)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         optimizers[0].step()
@@ -208,3 +229,152 @@ def test_only_a_capturable_step_can_be_captured(gpu):
     graph.replay()
     optimizers[1].step()
     assert_same(*optimizers)
+
+
+def clipping(device, limit=1.0, shapes=SHAPES, **options):
+    """Ours and torch's, with two groups. The large `eps` keeps Adam from hiding the gradients' scale."""
+    return [
+        cls(
+            [{"params": p[:1], "lr": 0.3}, {"params": p[1:]}], lr=0.1, eps=0.1, max_grad_norm=limit, **options
+        )
+        for cls, p in zip((AdamW, ClippedFirst), twins(device, shapes=shapes), strict=True)
+    ]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+@pytest.mark.parametrize(("limit", "fused"), [(50.0, None), (1, True), (math.inf, None)])
+def test_clipping_takes_one_launch_more_and_leaves_the_gradients(device, planned, limit, fused):
+    ours, torchs = optimizers = clipping(device, limit, fused=fused)
+    train(optimizers)  # The norms are near 130, 65 and 33.
+    assert_same(*optimizers)
+    torch.testing.assert_close(ours.grad_norm, torchs.grad_norm, rtol=1e-5, atol=0)
+    torch.testing.assert_close(torch.cat([p.grad.flatten() for p in params_of(ours)]).norm(), ours.grad_norm)
+    assert [len(plan.steps) for plan in planned] == [2] * 3
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_norm_of_several_dtypes_is_exact_and_repeats(device, offset):
+    dtypes = torch.bfloat16, torch.float16, torch.float32
+    params = [torch.zeros(n, device=device, dtype=dtype) for dtype in dtypes for n in (3, CHUNK + 21)]
+    for param in params:  # The norm is beyond fp16's range.
+        param.grad = (1000 * torch.randn(len(param) + offset, device=device)).to(param.dtype)[offset:]
+    optimizer, norms = AdamW(params, max_grad_norm=1.0), []
+    for _ in range(2):
+        optimizer.step()
+        norms.append(optimizer.grad_norm)
+    exact = torch.cat([param.grad.double() for param in params]).norm()
+    torch.testing.assert_close(norms[0], exact.float(), rtol=3e-7, atol=0)
+    assert norms[0].equal(norms[1]) and norms[0] is not norms[1]
+
+
+def test_the_norm_spans_devices(gpu):
+    ours, torchs = zip(twins(gpu), twins("cpu"), strict=True)
+    optimizers = [
+        cls([*p[0], *p[1]], eps=0.1, max_grad_norm=1.0) for cls, p in ((AdamW, ours), (ClippedFirst, torchs))
+    ]
+    with polykernel.use_backend("reference"):
+        train(optimizers)
+    assert_same(*optimizers)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_a_norm_that_is_not_finite_spreads_as_in_torch(device, bad):
+    optimizers = clipping(device, shapes=[(5,), (40,)])
+    for optimizer in optimizers:
+        for param in params_of(optimizer):
+            param.grad = torch.ones_like(param)
+        param.grad[7] = bad
+        optimizer.step()
+    assert_same(*optimizers)
+    torch.testing.assert_close(*(optimizer.grad_norm for optimizer in optimizers), equal_nan=True)
+
+
+def test_without_gradients_the_norm_is_zero():
+    (optimizer := AdamW(twins("cpu")[0], max_grad_norm=1.0)).step()
+    assert optimizer.grad_norm == 0 and not optimizer.state
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"fused": True}, {"fused": True, "stochastic_rounding": True}], ids=str
+)
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_grad_scalers_gradients_are_clipped_once_unscaled(native_device, options, unscales):
+    params, others = twins(native_device)
+    ours = AdamW(params, lr=0.1, eps=0.1, max_grad_norm=1.0, **options)
+    torchs = ClippedFirst(others, lr=0.1, eps=0.1, max_grad_norm=1.0, fused=options.get("fused"))
+    for optimizer in (ours, torchs):
+        scaler = torch.amp.GradScaler(native_device.type)
+        for factor in (1.0, math.inf, 2.0):
+            optimizer.zero_grad()
+            scaler.scale(sum(p.sin().sum() for p in params_of(optimizer)) * factor).backward()
+            if unscales or optimizer is torchs:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+    assert_same(ours, torchs)
+    torch.testing.assert_close(ours.grad_norm, torchs.grad_norm, rtol=1e-5, atol=0)
+
+
+def test_torchs_checkpoint_keeps_our_options_and_kernel(native_device, planned):
+    ours, torchs = optimizers = clipping(native_device, fused=True)
+    train(optimizers, 1)
+    ours.load_state_dict(copy.deepcopy(torchs.state_dict()))
+    train([ours := copy.deepcopy(ours), torchs])
+    assert_same(ours, torchs)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_step_does_not_wait_for_the_device(gpu, fused):
+    if gpu.type != "cuda":
+        pytest.skip("needs CUDA's debug mode")
+    optimizer = AdamW(twins(gpu, torch.bfloat16)[0], fused=fused, max_grad_norm=1.0, stochastic_rounding=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        train([optimizer])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_plain_step_compiles_as_torchs_does(native_device, fused):
+    ours, torchs = optimizers = clipping(native_device, None, SHAPES[:3], fused=fused)
+    train(optimizers, 1)
+    ours.step = torch.compile(ours.step, backend="aot_eager", fullgraph=not fused)
+    train(optimizers, 2)
+    torch.testing.assert_close(params_of(ours), params_of(torchs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_a_compiled_step_clips_and_rounds_alike(native_device, stochastic):
+    optimizers = [
+        AdamW(p, lr=0.1, eps=0.1, max_grad_norm=1.0, stochastic_rounding=stochastic)
+        for p in twins(native_device, torch.bfloat16 if stochastic else torch.float32, SHAPES[:3])
+    ]
+    optimizers[0].step = torch.compile(optimizers[0].step, backend="aot_eager")
+    train(optimizers)
+    torch.testing.assert_close(*map(params_of, optimizers), **({"rtol": 0, "atol": 0} if stochastic else {}))
+    torch.testing.assert_close(*(optimizer.grad_norm for optimizer in optimizers))
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "error"),
+    [
+        *(("max_grad_norm", value, ValueError) for value in (0, -1.0, math.nan)),
+        *(("max_grad_norm", value, TypeError) for value in ("1", True)),
+        ("stochastic_rounding", 1, TypeError),
+    ],
+)
+def test_bad_options_are_named(option, value, error):
+    with pytest.raises(error, match=option):
+        AdamW(twins("cpu")[0], **{option: value})
+
+
+def test_an_option_of_one_group_is_not_ignored_silently():
+    with pytest.warns(UserWarning, match="max_grad_norm is ignored"):
+        AdamW([{"params": twins("cpu")[0], "max_grad_norm": 1.0}])

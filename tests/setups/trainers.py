@@ -12,6 +12,9 @@ transformers, tokenizers, _ = map(pytest.importorskip, ("transformers", "tokeniz
 
 ROOT = Path(__file__).parents[2]
 STEPS, ACCUMULATED, EVALUATED = 4, 2, 3
+# With this epsilon, the update shows the size of the clipped gradient.
+ADAMW = {"optim": "adamw_torch_fused", "max_grad_norm": 0.1, "adam_epsilon": 1e-2, "weight_decay": 0.1}
+ADAMW |= {"bf16": False, "eval_strategy": "no", "save_strategy": "no"}
 
 
 def tokenizer(**special):
@@ -65,6 +68,10 @@ def sft_trainer(model, folder, device, adapt=lambda cls: cls, **options):
     return adapt(trl.SFTTrainer)(
         model, arguments, None, train, test, processing_class=tokenizer(pad_token="0")
     )
+
+
+def inner_optimizer(trainer):
+    return getattr(trainer.optimizer, "optimizer", trainer.optimizer)
 
 
 def trained(trainer, logged=("loss", "eval_loss"), **options):

@@ -21,10 +21,10 @@ from . import losses
 from .chunked_head import KEEPS_PADS, VERDICT, keep_trls_head
 from .compiling import compile_below_the_head
 from .confirming import why_not_alike
-from .models import directly_called, language_model_in, models_of
+from .models import directly_called, is_own, language_model_in, models_of, stock_class
+from .optimizer import Stepping
 
 KIND = "trainer"
-_LIBRARIES = "transformers", "trl"
 # A subclass that has one of these may make its loss of anything.
 _LOSS_METHODS = (
     "compute_loss",
@@ -47,6 +47,7 @@ class Joined:
     calls: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)
     undo: ExitStack = field(default_factory=ExitStack)
+    stepping: Stepping | None = None
 
     def count(self, reason: str | None) -> None:
         if reason is None:
@@ -71,12 +72,14 @@ def _put_back(attributes: dict[str, Any], name: str, ours: object, earlier: dict
 def join(trainer: Any) -> None:
     """Once its models are kernelized."""
     joined = vars(trainer)[ATTRIBUTE] = Joined()
-    stock = next(cls for cls in type(trainer).__mro__ if cls.__module__.partition(".")[0] in _LIBRARIES)
+    joined.stepping = Stepping(trainer, joined.set, joined.undo)
     models = [found for each in models_of(trainer).values() if (found := language_model_in(each)) is not None]
-    if own := next((name for name in _LOSS_METHODS if _is_own(trainer, stock, name)), None):
+    if own := next((name for name in _LOSS_METHODS if is_own(trainer, name)), None):
         joined.refusal = f"it has a {own} of its own"
     else:
-        joined.refusal = _why_not_built_in(models) or _route(trainer, stock.__name__, joined, models)
+        joined.refusal = _why_not_built_in(models) or _route(
+            trainer, stock_class(trainer).__name__, joined, models
+        )
     for model in models if joined.refusal else ():  # A policy and its reference must go the same way.
         keep_trls_head(model, joined.refusal or "")
     if models and not joined.refusal:
@@ -91,16 +94,11 @@ def leave(trainer: Any) -> None:
 def entries_of(trainer: Any) -> list[Entry]:
     if (joined := vars(trainer).get(ATTRIBUTE)) is None:
         return []
+    optimizer = joined.stepping.entry()
     if joined.refusal:
-        return [Entry("(trainer)", KIND, "", joined.refusal + _ONLY_LAYERS)]
+        return [Entry("(trainer)", KIND, "", joined.refusal + _ONLY_LAYERS), optimizer]
     reason = "its loss runs on ours" + _PRECOMPUTED * bool(getattr(trainer, "precompute_ref_logps", False))
-    return [Entry("(trainer)", KIND, "trainer", reason, joined.calls, dict(joined.fallbacks))]
-
-
-def _is_own(trainer: Any, stock: type, name: str) -> bool:
-    own = inspect.getattr_static(trainer, name, None)
-    home = getattr(inspect.unwrap(getattr(own, "__func__", own)), "__module__", None) or _LIBRARIES[0]
-    return own is not inspect.getattr_static(stock, name, None) or home.partition(".")[0] not in _LIBRARIES
+    return [Entry("(trainer)", KIND, "trainer", reason, joined.calls, dict(joined.fallbacks)), optimizer]
 
 
 def _why_not_built_in(models: list[Any]) -> str | None:

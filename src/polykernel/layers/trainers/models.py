@@ -1,5 +1,6 @@
 """What a trainer or a pipeline is, and which models it has."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..._compat.modules import children, hooks_of
 from ..outer import has_foreign_forward
 from ..rewrite.effects import comes_from
 
+_LIBRARIES = "transformers", "trl"
 _MODELS = "model", "ref_model", "teacher_model", "teacher_models"
 _WRAPPERS = "peft.", "deepspeed.", "torch.nn.parallel.distributed", "torch.distributed."
 # By the module that defines each. A program that has not imported it has no such object.
@@ -21,6 +23,18 @@ _PIPELINES = {
 
 def is_trainer(subject: object) -> bool:
     return isinstance(subject, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+
+
+def stock_class(trainer: Any) -> type:
+    return next(cls for cls in type(trainer).__mro__ if cls.__module__.partition(".")[0] in _LIBRARIES)
+
+
+def is_own(trainer: Any, name: str) -> bool:
+    """Whether the method is not the library's."""
+    own = inspect.getattr_static(trainer, name, None)
+    home = getattr(inspect.unwrap(getattr(own, "__func__", own)), "__module__", None) or _LIBRARIES[0]
+    is_overridden = own is not inspect.getattr_static(stock_class(trainer), name, None)
+    return is_overridden or home.partition(".")[0] not in _LIBRARIES
 
 
 def _is_pipeline(subject: object) -> bool:

@@ -1,16 +1,15 @@
-"""AdamW's update of many tensors in one launch. `polykernel.optim.AdamW` uses it."""
+"""AdamW's update of many tensors in one launch, and their norm in another. `polykernel.optim` uses them."""
 
-from itertools import accumulate
-
+import torch
 from torch import Tensor
 
 from ...runtime.plan import Buffer, Plan, Scalar
 from .._op import operator
-from .._plans import RuntimeFloat, planned
+from .._plans import RuntimeFloat, RuntimeInt, planned
 from . import reference
 from .reference import Moments
-
-CHUNK = 2**14  # The elements of one tensor that a program or a thread takes at a time.
+from .table import CHUNK as CHUNK
+from .table import tabulate
 
 
 def factors(
@@ -29,6 +28,9 @@ def adamw_step(
     exp_avg: list[Tensor],
     exp_avg_sq: list[Tensor],
     max_exp_avg_sq: list[Tensor],
+    scale: Tensor | None,
+    stochastic: bool,
+    seed: RuntimeInt,
     decay: RuntimeFloat,
     beta1: RuntimeFloat,
     grad_weight: RuntimeFloat,
@@ -38,8 +40,9 @@ def adamw_step(
     eps: RuntimeFloat,
     step_size: RuntimeFloat,
 ) -> None:
-    scalars = [decay, beta1, grad_weight, beta2, square_weight, correction, eps, step_size]
-    _launch([params, grads, exp_avg, exp_avg_sq, max_exp_avg_sq], scalars)
+    """`scale` is one fp32 number that multiplies the gradients. `seed` is below 2^31."""
+    scalars = [seed, decay, beta1, grad_weight, beta2, square_weight, correction, eps, step_size]
+    _launch([params, grads, exp_avg, exp_avg_sq, max_exp_avg_sq], scale, stochastic, scalars)
 
 
 def _are_alike(params: list[Tensor], *others: object) -> bool:
@@ -52,7 +55,18 @@ def _are_alike(params: list[Tensor], *others: object) -> bool:
     )
 
 
+@operator(reference=reference.squared_norm)
+def squared_norm(tensors: list[Tensor]) -> Tensor:
+    return _squares_by_chunk(tensors).sum()
+
+
+@squared_norm.fake
+def _(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].new_empty((), dtype=torch.promote_types(tensors[0].dtype, torch.float32).to_real())
+
+
 adamw_step.accepts(_are_alike)  # type: ignore[arg-type]
+squared_norm.accepts(lambda tensors: not tensors[0].is_complex() and _are_alike(tensors))
 
 
 def _layout(x: Tensor) -> object:
@@ -60,9 +74,15 @@ def _layout(x: Tensor) -> object:
 
 
 @planned
-def _launch(plan: Plan, lists: list[list[Buffer]], scalars: list[Scalar]) -> None:
-    """The table has each tensor's first chunk, its size, and then its address in each list."""
-    sizes, buffers = [param.numel for param in lists[0]], [buffer for each in lists for buffer in each]
-    *firsts, chunks = accumulate((-(-size // CHUNK) for size in sizes), initial=0)
-    table = plan.addresses(buffers, header=[*firsts, *sizes])
-    plan.kernels(__package__).run(plan, table, buffers, len(sizes), chunks, CHUNK, scalars)
+def _launch(
+    plan: Plan, lists: list[list[Buffer]], scale: Buffer | None, stochastic: bool, scalars: list[Scalar]
+) -> None:
+    stochastic &= lists[0][0].dtype == torch.bfloat16
+    plan.kernels(__package__).run(plan, tabulate(plan, lists), scale, stochastic, scalars)
+
+
+@planned
+def _squares_by_chunk(plan: Plan, tensors: list[Buffer]) -> Buffer:
+    table = tabulate(plan, [tensors])
+    plan.kernels(__package__).run_squares(plan, table, sums := plan.empty((table.chunks,), torch.float32))
+    return sums

@@ -1,0 +1,165 @@
+"""Our AdamW in the place of the one that a trainer makes, and the trainer's clipping inside its step.
+
+It gets no `max_grad_norm`: each step is clipped either by the stand-in or by the trainer's own method.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from math import inf
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from ..._compat.optimizers import CLIP, LOOPS, NORM, clips_by_its_methods, has_step_hooks, is_flat_shard
+from ...optim import AdamW
+from ...runtime import why_unavailable
+from ..entries import Entry
+from ..logits import KIND as LOSS
+from ..mapping import is_mapped
+from .models import is_own
+
+KIND = "optimizer"
+_METHODS = "create_optimizer", "get_optimizer_cls_and_kwargs", *LOOPS, CLIP, NORM
+_EVENTS = "on_pre_optimizer_step", "on_optimizer_step"  # Between the clipping and `zero_grad`.
+_GIVEN = "it was given its optimizer, or made that before kernelize"
+_TWICE = (
+    "both the optimizer and the trainer clip the gradients; set max_grad_norm=0 in the trainer's arguments"
+)
+# By trainers, so that a second `kernelize` can tell them from a user's.
+_MADE: WeakSet[torch.optim.Optimizer] = WeakSet()
+
+
+class Stepping:
+    """Decides for a trainer, and counts its steps."""
+
+    def __init__(self, trainer: Any, set_on: Callable[[object, str, object], None], undo: ExitStack) -> None:
+        self._trainer, self._steps = trainer, Counter[str | None]()
+        if _clips_twice(trainer):
+            warnings.warn(_TWICE, stacklevel=4)
+        own = next((f"it has a {name} of its own" for name in _METHODS if is_own(trainer, name)), None)
+        self._refusal = own or (None if is_mapped(LOSS) else "the mapping has no built-in kernels")
+        if not self._refusal and not clips_by_its_methods(trainer):
+            self._refusal = "this release of transformers clips in a way that is not known"
+        if self._refusal:
+            return
+        create, clip, measure = (getattr(trainer, name) for name in ("create_optimizer", CLIP, NORM))
+
+        @wraps(create)
+        def create_optimizer(*args: Any, **kwargs: Any) -> Any:
+            is_new, result = trainer.optimizer is None, create(*args, **kwargs)
+            if is_new and trainer.optimizer_cls_and_kwargs is None:
+                _MADE.add(trainer.optimizer)
+            self._swap()
+            return result
+
+        def clip_in_step(model: Any) -> Any:
+            norm = self._norm(model, trainer.args.max_grad_norm)
+            return clip(model) if norm is None else norm
+
+        def norm_of(model: Any, grad_norm: Any = None) -> Any:
+            return measure(model, grad_norm=self._norm(model, inf) if grad_norm is None else grad_norm)
+
+        for name, stand_in in (("create_optimizer", create_optimizer), (CLIP, clip_in_step), (NORM, norm_of)):
+            set_on(trainer, name, stand_in)
+        undo.callback(self._swap_back)
+        self._swap()
+
+    def entry(self) -> Entry:
+        if reason := self._refusal or self._why_not():
+            return Entry("(trainer)", KIND, "", reason)
+        fallbacks = {reason: count for reason, count in self._steps.items() if reason}
+        return Entry(
+            "(trainer)", KIND, "trainer", "our AdamW, which clips in its step", self._steps[None], fallbacks
+        )
+
+    def _why_not(self) -> str | None:
+        trainer, optimizer = self._trainer, _optimizer_of(self._trainer)
+        accelerator, args = trainer.accelerator, trainer.args
+        if trainer.optimizer_cls_and_kwargs is not None:
+            return _GIVEN
+        kind = accelerator.distributed_type.name
+        if not (kind == "NO" or kind.startswith("MULTI_") or (kind == "FSDP" and accelerator.is_fsdp2)):
+            return f"{'FSDP1' if kind == 'FSDP' else kind} has its own way to step and clip"
+        if optimizer is not None and optimizer not in _MADE:
+            return _GIVEN
+        if (name := getattr(args.optim, "value", args.optim)) not in ("adamw_torch", "adamw_torch_fused"):
+            return f"{name} is not torch's AdamW"
+        if optimizer is not None and type(optimizer) not in (torch.optim.AdamW, AdamW):
+            return f"{type(optimizer).__name__} is not torch's AdamW"
+        if type(optimizer) is torch.optim.AdamW and "step" in vars(optimizer):
+            return "its optimizer's step has been wrapped"
+        if accelerator.scaler is not None:
+            return "GradScaler decides on the device whether to step"
+        has_kernel = any(not why_unavailable(backend, args.device) for backend in ("triton", "cpu"))
+        return None if has_kernel else f"no kernel runs on {args.device}"
+
+    def _swap(self) -> None:
+        """The object stays, since Accelerate, the scheduler and callbacks hold it."""
+        if type(optimizer := _optimizer_of(self._trainer)) is torch.optim.AdamW and not self._why_not():
+            optimizer.__class__ = AdamW
+            optimizer.__setstate__({})  # It wraps the class's `step` in the hooks, as `__init__` would.
+
+    def _swap_back(self) -> None:
+        if type(optimizer := _optimizer_of(self._trainer)) is not AdamW or optimizer not in _MADE:
+            return
+        optimizer._next_scale = None
+        if "step" not in vars(optimizer):  # Such a wrapper would go on calling ours.
+            optimizer.__class__ = torch.optim.AdamW
+            optimizer.load_state_dict(optimizer.state_dict())  # A fused group counts on the device.
+
+    def _norm(self, model: Any, max_norm: float) -> torch.Tensor | None:
+        """None if the trainer must clip by itself."""
+        if type(optimizer := _optimizer_of(self._trainer)) is not AdamW or optimizer not in _MADE:
+            return None
+        optimizer._next_scale = None  # An interrupted step may have left one.
+        params = [param for param in model.parameters() if param.grad is not None]
+        reason = _why_not_in_step(self._trainer, optimizer, params)
+        self._steps[reason and f"the trainer clipped before our step, as {reason}"] += 1
+        return None if reason else optimizer._clip_next_step([param.grad for param in params], max_norm)
+
+
+def _optimizer_of(trainer: Any) -> Any:
+    optimizer = trainer.optimizer
+    while type(optimizer).__module__ == "accelerate.optimizer":
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _clips_twice(trainer: Any) -> bool:
+    cls, options = trainer.optimizer_cls_and_kwargs or (type(_optimizer_of(trainer)), {})
+    limit = options.get("max_grad_norm", getattr(_optimizer_of(trainer), "max_grad_norm", None))
+    return cls is AdamW and limit not in (None, inf) and (trainer.args.max_grad_norm or 0) > 0
+
+
+def _why_not_in_step(trainer: Any, optimizer: AdamW, params: list[Any]) -> str | None:
+    """The step leaves the gradients unclipped, so nothing else may see them."""
+    from transformers import TrainerCallback
+
+    for callback in trainer.callback_handler.callbacks:
+        for event in _EVENTS:
+            if getattr(getattr(callback, event), "__func__", None) is not getattr(TrainerCallback, event):
+                return f"{type(callback).__name__}.{event} may read the gradients"
+    if has_step_hooks(optimizer) or not all(map(_has_plain_step, (optimizer, trainer.optimizer))):
+        return "a hook on the optimizer may read the gradients"
+    if not getattr(trainer.accelerator.clip_grad_norm_, "__module__", "").startswith("accelerate."):
+        return "its accelerator has a clip_grad_norm_ of its own"
+    if optimizer.max_grad_norm is not None:
+        return "the optimizer has a max_grad_norm too"
+    stepped = {
+        id(param) for group in optimizer.param_groups for param in group["params"] if param.grad is not None
+    }
+    if stepped != {*map(id, params)} or any(param.grad.is_sparse or is_flat_shard(param) for param in params):
+        return "the model's gradients are not the optimizer's, or not whole"
+    return None
+
+
+def _has_plain_step(optimizer: Any) -> bool:
+    """A scheduler's wrapper only notes the call."""
+    step = vars(optimizer).get("step")
+    if getattr(step, "__globals__", {}).get("__name__") == "torch.optim.lr_scheduler":
+        return step.__wrapped__ is type(optimizer).step  # type: ignore[union-attr]
+    return step is None

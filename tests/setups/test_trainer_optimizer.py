@@ -1,0 +1,146 @@
+"""A kernelized trainer's AdamW and clipping, beside an untouched trainer's."""
+
+from functools import partial
+
+import pytest
+import torch
+from layers.batches import entry
+from setups.trainers import ADAMW, STEPS, inner_optimizer, plain_trainer, sft_trainer, trained, transformers
+from setups.training import assert_near, pair
+
+import polykernel
+from polykernel.optim import AdamW
+
+pytestmark = pytest.mark.usefixtures("fresh_accelerator")
+run = partial(trained, logged=("loss", "grad_norm"))
+
+
+@pytest.fixture
+def trainers(native_device, tmp_path):
+    """Makes two alike, of which the first is then kernelized."""
+
+    def make(build=plain_trainer, change=lambda trainer: None, **options):
+        models = {"ours": polykernel.restore(pair(native_device)[0]), "eager": pair(native_device)[1]}
+        made = [build(x, tmp_path / name, native_device, **ADAMW | options) for name, x in models.items()]
+        for trainer in made:
+            change(trainer)
+        return polykernel.kernelize(made[0]), made[1]
+
+    return make
+
+
+def norm_of(optimizer):
+    return torch.nn.utils.get_total_norm(
+        [p.grad for group in optimizer.param_groups for p in group["params"]]
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"optim": "adamw_torch"},
+        {"max_grad_norm": 0.0},
+        pytest.param({"build": sft_trainer}, marks=pytest.mark.slow),
+    ],
+    ids=["fused", "foreach", "unclipped", "sft"],
+)
+def test_it_learns_and_logs_the_same(trainers, options, monkeypatch):
+    ours, eager = trainers(**options)
+    expected = run(eager)
+    monkeypatch.setattr(polykernel.optim, "adam", None)
+    monkeypatch.setattr(torch.nn.utils, "get_total_norm", None)
+    assert_near(run(ours), expected)
+    assert expected["grad_norm"].min() > 2 * ADAMW["max_grad_norm"]
+    assert type(inner_optimizer(ours)) is AdamW
+    assert (entry(ours, "optimizer").calls, entry(ours, "optimizer").fallbacks) == (STEPS, {})
+
+
+@pytest.mark.parametrize("writer", [0, 1], ids=["out", "in"])
+def test_a_checkpoint_resumes_in_the_other_trainer(trainers, writer):
+    first, second = trainers(save_strategy="steps")[writer], trainers()[1 - writer]
+    expected = run(first)
+    assert_near(run(second, resume_from_checkpoint=f"{first.args.output_dir}/checkpoint-2"), expected)
+    assert inner_optimizer(second).param_groups[0]["fused"]
+
+
+@pytest.mark.parametrize("reader", ["on_pre_optimizer_step", "on_optimizer_step", "hook", "wrapper"])
+def test_whoever_reads_the_gradients_sees_them_clipped(trainers, reader):
+    (ours, eager), norms = trainers(), []
+
+    def note(*_, **__):
+        norms.append(norm_of(ours.optimizer).item())
+
+    if reader == "hook":
+        ours.create_optimizer().register_step_pre_hook(note)
+    elif reader == "wrapper":
+        step = ours.create_optimizer().step
+        ours.optimizer.step = lambda closure: note() or step(closure)
+    else:
+        ours.add_callback(type("Reader", (transformers.TrainerCallback,), {reader: note}))
+    assert_near(run(ours), run(eager))
+    assert norms == pytest.approx([ADAMW["max_grad_norm"]] * STEPS, rel=1e-3)
+    ((reason, count),) = entry(ours, "optimizer").fallbacks.items()
+    assert "may read the gradients" in reason and count == STEPS
+
+
+def test_a_gradient_outside_the_optimizer_still_counts(trainers):
+    both = trainers()
+    for trainer in both:
+        trainer.model.lm_head.requires_grad_(False)
+        trainer.create_optimizer()
+        trainer.model.lm_head.requires_grad_(True)
+    found = [run(trainer) for trainer in both]
+    assert_near(*({name: x for name, x in each.items() if "lm_head" not in name} for each in found))
+    assert "not the optimizer's" in str(entry(both[0], "optimizer").fallbacks)
+
+
+def give_an_optimizer(trainer):
+    trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
+
+
+def give_a_class(trainer):
+    trainer.optimizer_cls_and_kwargs = torch.optim.AdamW, {}
+
+
+def override(trainer):
+    create = trainer.create_optimizer
+    trainer.create_optimizer = lambda: create()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"change": give_an_optimizer}, "was given"),
+        ({"change": give_a_class}, "was given"),
+        ({"change": override}, "create_optimizer of its own"),
+        ({"change": lambda trainer: setattr(trainer.accelerator, "scaler", object())}, "GradScaler"),
+        ({"optim": "sgd"}, "sgd is not torch's AdamW"),
+    ],
+)
+def test_any_other_optimizer_stays(trainers, options, reason):
+    ours, _ = trainers(**options)
+    assert not isinstance(ours.create_optimizer(), AdamW)
+    assert reason in entry(ours, "optimizer").reason and not entry(ours, "optimizer").backend
+
+
+def test_clipping_twice_is_not_silent(trainers):
+    def give_ours(trainer):
+        trainer.optimizer_cls_and_kwargs = AdamW, {"max_grad_norm": 1.0}
+
+    with pytest.warns(UserWarning, match="both the optimizer and the trainer clip"):
+        trainers(change=give_ours)
+
+
+def test_restore_and_kernelize_in_the_middle_of_a_run(trainers):
+    (ours, eager), classes = trainers(), []
+
+    class Switch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            classes.append(type(inner_optimizer(ours)))
+            (polykernel.restore if state.global_step % 3 == 1 else polykernel.kernelize)(ours)
+
+    ours.add_callback(Switch)
+    assert_near(run(ours), run(eager))
+    assert classes == [AdamW, torch.optim.AdamW, AdamW, AdamW]
+    assert type(inner_optimizer(ours)) is torch.optim.AdamW and vars(ours).keys() == vars(eager).keys()
