@@ -1,6 +1,7 @@
 """A kernelized trainer's AdamW and clipping, beside an untouched trainer's."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from setups.training import assert_near, pair
 import polykernel
 from polykernel.optim import AdamW
 
-pytestmark = pytest.mark.usefixtures("fresh_accelerator")
+DistributedType = pytest.importorskip("accelerate").DistributedType
+pytestmark = [pytest.mark.usefixtures("fresh_accelerator"), pytest.mark.slow]
 run = partial(trained, logged=("loss", "grad_norm"))
 
 
@@ -37,12 +39,7 @@ def norm_of(optimizer):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"optim": "adamw_torch"},
-        {"max_grad_norm": 0.0},
-        pytest.param({"build": sft_trainer}, marks=pytest.mark.slow),
-    ],
+    [{}, {"optim": "adamw_torch"}, {"max_grad_norm": 0.0}, {"build": sft_trainer}],
     ids=["fused", "foreach", "unclipped", "sft"],
 )
 def test_it_learns_and_logs_the_same(trainers, options, monkeypatch):
@@ -122,6 +119,14 @@ def test_any_other_optimizer_stays(trainers, options, reason):
     ours, _ = trainers(**options)
     assert not isinstance(ours.create_optimizer(), AdamW)
     assert reason in entry(ours, "optimizer").reason and not entry(ours, "optimizer").backend
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("DEEPSPEED", "DEEPSPEED"), ("FSDP", "FSDP1"), ("XLA", "XLA")])
+def test_an_engine_keeps_its_optimizer(trainers, kind, reason):
+    ours, _ = trainers()
+    ours.accelerator.state.distributed_type = DistributedType[kind]
+    ours.accelerator.state.fsdp_plugin = SimpleNamespace(fsdp_version=1)
+    assert type(ours.create_optimizer()) is torch.optim.AdamW and reason in entry(ours, "optimizer").reason
 
 
 def test_clipping_twice_is_not_silent(trainers):

@@ -1,9 +1,11 @@
 """AdamW's norm and rounding across ranks."""
 
+from functools import partial
+
 import pytest
 import torch
 from layers.batches import entry
-from setups.trainers import ADAMW, STEPS, plain_trainer, trained
+from setups.trainers import ADAMW, STEPS, plain_trainer, trained, transformers
 from setups.training import assert_near, batch, pair
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -89,9 +91,22 @@ def test_fsdp1s_norm_is_refused(mesh, use_orig_params):
         AdamW(model.parameters(), max_grad_norm=1.0).step()
 
 
-def test_a_trainer_with_ddp_clips_in_the_step(mesh, native_device, shared_folder, fresh_accelerator):
-    ours, eager = (
-        plain_trainer(model, shared_folder, native_device, **ADAMW) for model in pair(native_device)
-    )
-    assert_near(*(trained(each, ["loss", "grad_norm"]) for each in (polykernel.kernelize(ours), eager)))
+@pytest.mark.parametrize("setup", ["ddp", "fsdp2 by transformers", "fsdp2 by accelerate"])
+def test_a_trainer_clips_in_the_step(mesh, native_device, shared_folder, fresh_accelerator, setup):
+    models, options = pair(native_device), ADAMW
+    if setup == "fsdp2 by transformers":
+        if mesh.get_local_rank() == 0:
+            models[1].save_pretrained(shared_folder)
+        torch.distributed.barrier()
+        config = partial(transformers.distributed.DistributedConfig, fsdp_size=mesh.size())
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        models = [load(shared_folder, distributed_config=config()) for _ in models]
+    elif setup == "fsdp2 by accelerate":
+        if native_device.type == "cpu":
+            pytest.skip("Accelerate shards only on accelerators")
+        options = ADAMW | {"fsdp": True, "fsdp_config": {"version": 2}}
+    ours, eager = (plain_trainer(model, shared_folder, native_device, **options) for model in models)
+    found = [trained(each, ["loss", "grad_norm"]) for each in (polykernel.kernelize(ours), eager)]
+    assert_near(*found)
     assert entry(ours, "optimizer").calls == STEPS and ours.args.world_size == mesh.size()
+    assert mesh.size() == 1 or isinstance(ours.model.lm_head.weight, DTensor) == (setup != "ddp")

@@ -108,7 +108,7 @@ class Stepping:
             return
         optimizer._next_scale = None
         if "step" not in vars(optimizer):  # Such a wrapper would go on calling ours.
-            optimizer.__class__ = torch.optim.AdamW
+            optimizer.__class__ = torch.optim.AdamW  # type: ignore[assignment]
             optimizer.load_state_dict(optimizer.state_dict())  # A fused group counts on the device.
 
     def _norm(self, model: Any, max_norm: float) -> torch.Tensor | None:
@@ -130,9 +130,10 @@ def _optimizer_of(trainer: Any) -> Any:
 
 
 def _clips_twice(trainer: Any) -> bool:
-    cls, options = trainer.optimizer_cls_and_kwargs or (type(_optimizer_of(trainer)), {})
-    limit = options.get("max_grad_norm", getattr(_optimizer_of(trainer), "max_grad_norm", None))
-    return cls is AdamW and limit not in (None, inf) and (trainer.args.max_grad_norm or 0) > 0
+    optimizer = _optimizer_of(trainer)
+    cls, options = trainer.optimizer_cls_and_kwargs or (type(optimizer), getattr(optimizer, "__dict__", {}))
+    clips = cls is AdamW and options.get("max_grad_norm") not in (None, inf)
+    return clips and (trainer.args.max_grad_norm or 0) > 0
 
 
 def _why_not_in_step(trainer: Any, optimizer: AdamW, params: list[Any]) -> str | None:
