@@ -58,7 +58,7 @@ class AdamW(torch.optim.AdamW):
     (tensor([0.9000, 1.1000]), tensor(5.))
     """
 
-    # An optimizer that was made without `__init__`, as by an older pickle, has these.
+    # For one that is made without `__init__`: a trainer's, or an older pickle.
     max_grad_norm: float | None = None
     stochastic_rounding = False
     grad_norm: Tensor | None = None
@@ -154,7 +154,8 @@ class AdamW(torch.optim.AdamW):
                 )
             grads = {id(param): grad for found in updates for param, grad, _ in found}
             self._clip_next_step([*grads.values()], self.max_grad_norm, grad_scale)
-        scale, self._next_scale = self._next_scale, None
+        if (scale := self._next_scale) is not None:
+            self._next_scale = None
         if found_inf is None and grad_scale is None:
             return _Scaling(scale)
         if scale is not None:
@@ -166,7 +167,7 @@ class AdamW(torch.optim.AdamW):
 
     def _step_group(self, number: int, updates: list[_Update], scaling: _Scaling) -> None:
         group = self.param_groups[number]
-        # Its fused kernel reads these numbers on the device.
+        # torch's fused kernel reads these numbers on the device.
         on_device = group["fused"] and any(
             isinstance(x, Tensor) and not x.is_cpu for x in (group["lr"], *group["betas"])
         )
@@ -174,11 +175,9 @@ class AdamW(torch.optim.AdamW):
         prefers_torch = on_device or is_scaled or not runs_directly(())
         if _why_only_torch(group, updates) or (prefers_torch and not self.stochastic_rounding):
             return _step_with_torch(group, updates, scaling)
-        for (device, dtype, split, *_), batch in _batches(updates).items():
+        for (device, dtype, split, _), batch in _batches(updates).items():
             is_random = self.stochastic_rounding and dtype == torch.bfloat16
-            if split == "other" or (
-                not is_random and backend_for(backends.forced, device, (dtype,)) == "reference"
-            ):
+            if split == "other" or not (is_random or _has_kernel(device, dtype)):
                 _step_with_torch(group, batch, scaling)
                 continue
             scale = None if scaling.scale is None else scaling.scale.to(device, torch.float32)
@@ -209,10 +208,13 @@ def _batches(updates: list[_Update]) -> dict[tuple[Any, ...], list[_Update]]:
         split = None if is_plain else split_of(param) if _is_sharded_alike(param, grad) else "other"
         # One unusual tensor must not send the others to the reference.
         is_empty = not (param if is_plain else local(param)).numel()
-        batches[
-            param.device, param.dtype, split, param.is_contiguous() and grad.is_contiguous(), is_empty
-        ].append(update)
+        is_usual = param.is_contiguous() and grad.is_contiguous() and not is_empty
+        batches[param.device, param.dtype, split, is_usual].append(update)
     return batches
+
+
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return backend_for(backends.forced, device, (dtype,)) != "reference"
 
 
 def _by_count(updates: list[_Update]) -> dict[tuple[float, torch.dtype], list[_Update]]:
@@ -228,11 +230,8 @@ def _step_with_torch(group: dict[str, Any], updates: list[_Update], scaling: _Sc
     for param, _, state in updates if group["fused"] else ():
         state["step"] = state["step"].to(param.device)
     (params, grads, moments, steps), (beta1, beta2) = _lists(group, updates), group["betas"]
-    if scaling.scale is not None:
-        grads = [grad * scaling.scale.to(grad.device) for grad in grads]
-        grads = [
-            grad.to(param.dtype) for param, grad in zip(params, grads, strict=True)
-        ]  # Without dimensions.
+    if (scale := scaling.scale) is not None:
+        grads = [(grad * scale.to(grad.device)).to(grad.dtype) for grad in grads]
     options = {name: group[name] for name in (*_ONLY_TORCHS, *_OPTIONS)}
     options |= {"grad_scale": scaling.grad_scale, "found_inf": scaling.found_inf}
     has_complex = any(param.is_complex() for param in params)

@@ -148,7 +148,10 @@ def test_random_groups_layouts_and_missing_gradients(native_device, seed, limit)
 )
 def test_a_checkpoint_loads_in_both_directions(native_device, classes, fused):
     params, others = twins(native_device)
-    first, unbroken = classes[0](params, lr=0.1, fused=fused), torch.optim.AdamW(others, lr=0.1, fused=fused)
+    first, unbroken = (
+        classes[0](params, lr=0.02, fused=fused),
+        torch.optim.AdamW(others, lr=0.02, fused=fused),
+    )
     train([first, unbroken])
     torch.save(first.state_dict(), file := io.BytesIO())
     (second := classes[1](params)).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
@@ -275,7 +278,8 @@ def test_the_norm_spans_devices(gpu):
     optimizers = [
         cls([*p[0], *p[1]], eps=0.1, max_grad_norm=1.0) for cls, p in ((AdamW, ours), (ClippedFirst, torchs))
     ]
-    with polykernel.use_backend("reference"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(polykernel.runtime.backends, "forced", None)  # Each device has its own.
         train(optimizers)
     assert_same(*optimizers)
 
@@ -291,6 +295,15 @@ def test_a_norm_that_is_not_finite_spreads_as_in_torch(device, bad):
         optimizer.step()
     assert_same(*optimizers)
     torch.testing.assert_close(*(optimizer.grad_norm for optimizer in optimizers), equal_nan=True)
+
+
+def test_more_than_two_to_the_31_elements(gpu):
+    param = torch.ones(2**31 + 2**15 + 3, device=gpu, dtype=torch.bfloat16)
+    param.grad = torch.zeros_like(param)
+    param.grad[-4:] = 2.0
+    optimizer = AdamW([param], lr=0.5, weight_decay=0.0, max_grad_norm=1.0)
+    optimizer.step()
+    assert optimizer.grad_norm == 4 and param[-5:].tolist() == [1.0] + [0.5] * 4
 
 
 def test_without_gradients_the_norm_is_zero():

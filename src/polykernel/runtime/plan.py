@@ -1,5 +1,6 @@
 """Recording what a call must allocate and launch, from the layout of its tensors alone."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -192,13 +193,14 @@ class Plan:
 
     def addresses(self, buffers: Sequence[Buffer], header: Sequence[int] = ()) -> Buffer:
         """An int64 table of `header`, then where the buffers are in each call: a list for kernels."""
-        table, pointers = self.empty((len(buffers) + len(header),), torch.int64), places(buffers)
+        table, fixed = self.empty((len(buffers) + len(header),), torch.int64), array("q", header)
+        pointers = [place for place in places(buffers) if place]
         pins = self.device.type not in ("cpu", "meta")  # So that the host does not wait for the copy.
 
         def upload(tensors: Sequence[Any]) -> None:
-            values = [tensors[place[0]].data_ptr() + place[1] for place in pointers if place]
-            host = torch.tensor([*header, *values], dtype=torch.int64, device="cpu", pin_memory=pins)
-            tensors[table.slot].copy_(host, non_blocking=True)
+            values = array("q", [tensors[slot].data_ptr() + offset for slot, offset in pointers])
+            host = torch.frombuffer(fixed + values, dtype=torch.int64)  # Much quicker than from a list.
+            tensors[table.slot].copy_(host.pin_memory() if pins else host, non_blocking=True)
 
         self.steps.append(upload)
         return table

@@ -100,7 +100,7 @@ def test_a_trainer_clips_in_the_step(mesh, native_device, shared_folder, fresh_a
         torch.distributed.barrier()
         config = partial(transformers.distributed.DistributedConfig, fsdp_size=mesh.size())
         load = transformers.AutoModelForCausalLM.from_pretrained
-        models = [load(shared_folder, distributed_config=config()) for _ in models]
+        models = [load(shared_folder, distributed_config=config(), use_kernels=False) for _ in models]
     elif setup == "fsdp2 by accelerate":
         if native_device.type == "cpu":
             pytest.skip("Accelerate shards only on accelerators")

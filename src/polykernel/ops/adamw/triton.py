@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ...hardware import Tile, describe, plan_grid, plan_stream
+from ...hardware import describe, plan_grid, plan_stream
 from ...runtime.plan import VECTOR_BYTES, Buffer, Plan, Scalar
 from ...runtime.triton_launch import kernel, launch
 from ...runtime.triton_tiles import own_tiles
@@ -15,40 +15,26 @@ LIVE_COPIES = 12
 
 
 def run(plan: Plan, table: Table, scale: Buffer | None, stochastic: bool, scalars: list[Scalar]) -> None:
-    tile = plan_stream(
-        describe(plan.device),
-        width=None,
-        row_stride=0,
-        element_bytes=4,
-        live_copies=LIVE_COPIES,
-        thread_elements=8,
-    )
     amsgrad = len(table.buffers) == 5 * table.width
-    _launch(plan, adamw, tile, table, scale, scalars, AMSGRAD=amsgrad, STOCHASTIC=stochastic)
+    _launch(plan, adamw, table, scale, scalars, AMSGRAD=amsgrad, STOCHASTIC=stochastic)
 
 
 def run_squares(plan: Plan, table: Table, sums: Buffer) -> None:
-    # With only one stream to read, each thread needs more of it in flight.
-    tile = plan_stream(
-        describe(plan.device), width=None, row_stride=0, element_bytes=1, live_copies=3, thread_elements=16
-    )
-    _launch(plan, chunk_squares, tile, table, sums, [])
+    _launch(plan, chunk_squares, table, sums, [])
 
 
 def _launch(
-    plan: Plan,
-    kernel: object,
-    tile: Tile,
-    table: Table,
-    other: Buffer | None,
-    scalars: list[Scalar],
-    **flags: Any,
+    plan: Plan, kernel: object, table: Table, other: Buffer | None, scalars: list[Scalar], **flags: Any
 ) -> None:
+    chip = describe(plan.device)
+    tile = plan_stream(
+        chip, width=None, row_stride=0, element_bytes=2, live_copies=LIVE_COPIES, thread_elements=8
+    )
     first, is_aligned = table.buffers[0], all(buffer.aligned for buffer in table.buffers)
     launch(
         plan,
         kernel,
-        grid=plan_grid(describe(plan.device), table.chunks),
+        grid=plan_grid(chip, table.chunks),
         tile=tile,
         pointers=[first, table.rows, other],
         scalars=[table.width, (table.width - 1).bit_length(), table.chunks, *scalars],
