@@ -121,6 +121,46 @@ def test_a_pickle_and_a_checkpoint_round_a_layer(native_device):
     assert_equals_its_documents(model, eager, two_packed_rows(native_device))
 
 
+def test_a_final_state_is_that_of_each_rows_last_document(native_device):
+    (model, eager), batch = twins("minimax", native_device), two_packed_rows(native_device)
+    options, ids = {"use_cache": False, "output_attentions": True}, batch["input_ids"]
+    finals = [eager(each, **options).attentions[-1] for each in (ids[:1, 13:], ids[1:, 20:])]
+    found = model(**batch, **options).attentions[-1]
+    torch.testing.assert_close(found, torch.cat(finals), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", slow("recurrent_gemma", "qwen4_text"))
+def test_a_decoder_that_a_trainer_calls(native_device, monkeypatch, name):
+    monkeypatch.setattr("polykernel.layers.padding.model.promised_for", lambda _: object())
+    (model, eager), batch = twins(name, native_device), flattened(native_device, has_bounds=False)
+    parts = [eager.model(each, use_cache=False)[0] for each in batch["input_ids"].split(LENGTHS, 1)]
+    found = model.model(**batch, use_cache=False)[0]
+    torch.testing.assert_close(found, torch.cat(parts, 1), rtol=1e-3, atol=1e-4)
+
+
+def as_if_partitioned(model):
+    for each in model.parameters():
+        each.ds_id = 0
+
+
+@pytest.mark.parametrize("name", ["mamba", "minimax", *slow("jamba", "qwen4_exp_text")])
+def test_no_part_that_gathers_its_weights_runs_for_each_document(native_device, name):
+    models, batch = twins(name, native_device), flattened(native_device, has_bounds=False)
+    other = copy.deepcopy(models[0])
+    as_if_partitioned(models[0])
+    assert_as_untouched(models, **batch, use_cache=False)
+    assert ["ZeRO-3" in str(polykernel.report(each)) for each in (models[0], other)] == [True, False]
+
+
+def test_our_recurrences_need_no_second_call_or_raise(native_device, monkeypatch):
+    (model, eager), batch = twins("mamba2", native_device), two_packed_rows(native_device)
+    as_if_partitioned(model)
+    assert_equals_its_documents(model, eager, batch)
+    monkeypatch.setattr(sys.modules[type(eager).__module__], "causal_conv1d_fn", lambda x, *_, **__: x)
+    with pytest.raises(RuntimeError, match="ranks would hang"):
+        model(**batch, use_cache=False)
+
+
 def test_a_model_that_a_hook_calls_has_its_own_documents(native_device):
     (model, _), others, ids = (
         twins("mamba", native_device),

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from ..calls import replayed
 from .documents import CURRENT, KEYWORD, Announced
 from .masks import Decoder, bounds_of, if_packed
+from .sharding import if_separable
 from .survey import STATES
 
 
@@ -96,4 +97,4 @@ def _bounds(model: Any, given: dict[str, Any], decoder: Decoder) -> Tensor | Non
         "attention_mask": given.get("attention_mask"),
         "position_ids": positions if decoder.has_attention else if_packed(positions),
     }
-    return bounds_of(roles, given, {}, decoder)
+    return if_separable(model, bounds_of(roles, given, {}, decoder))

@@ -16,6 +16,7 @@ from ..attention.packing import to_device
 from ..attention.recognition import ROLES, document_starts
 from ..calls import replayed
 from .documents import KEYWORD, has_tokens
+from .sharding import if_separable
 
 _BATCH = "_polykernel_batch"
 
@@ -50,7 +51,7 @@ def recurrent_mask_function_for(
             return mask
         if not decoder.has_attention and "position_ids" not in given:
             given["position_ids"] = if_packed(keywords.get("position_ids"))
-        if (bounds := bounds_of(given, keywords, copies, decoder)) is not None:
+        if (bounds := if_separable(module, bounds_of(given, keywords, copies, decoder))) is not None:
             keywords[KEYWORD] = bounds
         if decoder.is_all_ours and type(mask) is Tensor and not is_compiling():
             batch = replayed(module, "batch", batch_of(given.get("attention_mask")))

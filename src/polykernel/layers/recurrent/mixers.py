@@ -3,15 +3,20 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .documents import CURRENT, KEYWORD, PACKED, Documents, has_tokens, layers_bounds
+from .sharding import GATHERS, gathers_inside
 
 _PACKAGES = "fla", "mamba_ssm", "causal_conv1d"  # With them, transformers has kernels for packed batches.
+_OUT_OF_STEP = (
+    "a recurrence of {} fell back (see polykernel.report), so it would have to run again for each document, "
+    f"and the ranks would hang: {GATHERS}. Call polykernel.restore on the model"
+)
 
 
 class Unseparated(Exception):
@@ -39,6 +44,8 @@ def keeping_apart(
                     return result
             except Unseparated:
                 pass
+            if gathers_inside(self):
+                raise RuntimeError(_OUT_OF_STEP.format(type(self).__name__))
         return _one_by_one(forward, (self, *args), kwargs, x, bounds.tolist())
 
     return mixer
@@ -82,12 +89,14 @@ def _span(x: Tensor, start: int, end: int, value: Any) -> Any:
 
 
 def _joined(x: Tensor, lengths: list[int], parts: Sequence[Any]) -> Any:
-    """What is not by token is a final state, which a call without a cache discards."""
+    """What is not by token is a final state. A row's is that of its last document."""
     if type(last := parts[-1]) is tuple:
         return tuple(_joined(x, lengths, each) for each in zip(*parts, strict=True))
-    if not _is_by_token(lengths, parts):
-        return last
-    return torch.cat([*parts], 1).reshape(*x.shape[:2], *last.shape[2:])
+    if _is_by_token(lengths, parts):
+        return torch.cat([*parts], 1).reshape(*x.shape[:2], *last.shape[2:])
+    finals = [each for each, end in zip(parts, accumulate(lengths), strict=True) if end % x.shape[1] == 0]
+    is_by_row = isinstance(last, Tensor) and all(each.shape == (1, *last.shape[1:]) for each in finals)
+    return torch.cat(finals) if is_by_row else last
 
 
 def _is_by_token(lengths: list[int], parts: Sequence[Any]) -> bool:
