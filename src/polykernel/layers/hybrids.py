@@ -45,13 +45,13 @@ def plan_hybrids(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
             continue
         if (known := _with_recurrent_mask(plans[decoder])) is not None:
             if not known.has_plain_masks and "position_ids" in _names_in(decoder):
-                _wrap_first(plans[decoder], _NAMING)
+                plans[decoder].wrap(_NAMING)
         elif not (attends := has_attention(decoder)) or _masks_by_positions(type(decoder).forward):
             announced.update(layers)
             for model in plans:
                 is_round = _names_in(model) and decoder in (model, getattr(model, "base_model", None))
                 if is_round and can_wrap(model, plans[model]):
-                    _wrap_first(plans[model], _announcing(attends))
+                    plans[model].wrap(_announcing(attends))
         else:
             continue
         mixers |= inside
@@ -68,13 +68,6 @@ def plan_hybrids(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
         if not mixers.isdisjoint(layer.modules()) and can_wrap(layer, plans[layer]):
             for wrapper in (_ANNOUNCED_LAYER, _ANNOUNCED) if layer in announced else (_LAYER,):
                 plans[layer].wrap(wrapper)
-
-
-def _wrap_first(plan: Record, wrapper: Wrapper) -> None:
-    """Before the outer wrappers, which may keep a second way to the forward that they were given."""
-    plan.wrap(wrapper)
-    assert isinstance(plan.recipe, tuple)
-    plan.recipe = tuple(sorted(plan.recipe, key=lambda x: isinstance(x, Wrapper) and not x.is_inside))
 
 
 def _is_decoder(module: nn.Module) -> bool:

@@ -117,7 +117,9 @@ def _inherited(scope: Scope, callee: Node) -> Any:
 def rewritten_forward(forward: Any, changes: Sequence[Fusion | Wrapper]) -> Any:
     fusions = [each for each in changes if isinstance(each, Fusion)]
     forward = _rewritten(forward, fusions) if fusions else forward
-    for decorate, is_inside in (each for each in changes if isinstance(each, Wrapper)):
+    wrappers = [each for each in changes if isinstance(each, Wrapper)]
+    # The inner ones first, as an outer one may keep a second way to the forward that it was given.
+    for decorate, is_inside in sorted(wrappers, key=lambda each: not each.is_inside):
         inner = wrapper_chain(forward)[-1] if is_inside else forward
         wrapper: Any = update_wrapper(decorate(inner), inner, updated=())
         wrapper.__code__ = wrapper.__code__.replace()  # torch.compile limits its cache by code object.
