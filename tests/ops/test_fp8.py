@@ -17,7 +17,7 @@ def matrix(device, rows, width, dtype=torch.bfloat16):
 
 def assert_same(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours.shape == theirs.shape and ours.cpu().equal(theirs)
+        assert ours.shape == theirs.shape and ours.float().cpu().equal(theirs.float())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -25,12 +25,13 @@ def assert_same(found, expected):
 @given(rows=st.sampled_from([1, 37, 144]), widths=st.sampled_from([(16,), (272, 48)]))
 def test_the_casts_are_the_references(device, dtype, rows, widths):
     matrices = [matrix(device, rows, width, dtype) for width in widths]
-    matrices[0][0], plain = 0, []
-    plain += (each.cpu() for each in matrices)
+    matrices[0][0] = 0
+    plain = [each.cpu() for each in matrices]
+    assert_same(fp8.by_rows(matrices[0], transposed=True), reference.by_rows(plain[0], True))
     assert_same(fp8.by_rows(matrices[0]), reference.by_rows(plain[0]))
-    by_rows, by_columns = fp8.side_by_side(matrices, with_columns=True)
+    by_rows, by_columns = fp8.side_by_side(matrices, with_transpose=True)
     assert_same((*by_rows, *by_columns), reference.side_by_side(plain, True))
-    assert_same(fp8.side_by_side(matrices, with_columns=False)[0], by_rows._make(x.cpu() for x in by_rows))
+    assert_same(fp8.side_by_side(matrices, with_transpose=False)[0], by_rows._make(x.cpu() for x in by_rows))
 
 
 def test_the_columns_of_matrices_one_above_the_other(device):
@@ -41,10 +42,8 @@ def test_the_columns_of_matrices_one_above_the_other(device):
 def test_the_largest_number_of_a_row_is_not_clipped(device):
     x = torch.tensor([447.0, 448.0, 448.0001, 3e38, 1e-30], device=device)[:, None].repeat(1, 16)
     codes, scales = fp8.by_rows(x)
-    assert scales[:3].tolist() == [1, 1, 2]
-    torch.testing.assert_close(
-        codes.cpu().view(reference.E4M3).float() * scales.cpu()[:, None], x.cpu(), rtol=2**-4, atol=0
-    )
+    assert scales[:3, 0].tolist() == [1, 1, 2]
+    torch.testing.assert_close(codes.cpu().float() * scales.cpu(), x.cpu(), rtol=2**-4, atol=0)
 
 
 @pytest.fixture
@@ -59,7 +58,7 @@ def test_the_product_errs_by_the_casts_alone(multiplies, is_fast):
     x, weight, bias = (
         torch.randn(shape).to(multiplies, torch.bfloat16) for shape in ((37, 64), (48, 64), 48)
     )
-    found = fp8.product(fp8.by_rows(x), fp8.by_rows(weight), bias, is_fast=is_fast).float()
+    found = fp8.product(fp8.by_rows(x), fp8.by_rows(weight, transposed=True), bias, is_fast=is_fast).float()
     exact = x.float() @ weight.float().T + bias
     assert 0.02 < (found - exact).norm() / exact.norm() < 0.05
 
@@ -68,6 +67,10 @@ def test_the_product_errs_by_the_casts_alone(multiplies, is_fast):
 def test_what_is_not_finite_spoils_its_own_row(multiplies, value):
     x, weight = matrix(multiplies, 16, 32), matrix(multiplies, 16, 32)
     x[3, 5] = value
-    for left in (fp8.by_rows(x), fp8.by_columns(x.T), fp8.side_by_side([x], with_columns=True)[0]):
-        is_finite = fp8.product(left, fp8.by_rows(weight)).isfinite()
+    for left in (
+        fp8.by_rows(x),
+        fp8.side_by_side([x], with_transpose=True)[0],
+        fp8.side_by_side([x.T], with_transpose=True)[1],
+    ):
+        is_finite = fp8.product(left, fp8.by_columns(weight.T)).isfinite()
         assert not is_finite[3].any() and is_finite.sum() == 15 * 16

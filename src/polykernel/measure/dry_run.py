@@ -106,7 +106,7 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
 def _in_fp8(make: Maker) -> None:
     kernels, grads = backend_module(fp8.__name__, "triton"), [make(4096, width) for width in (4096, 1024)]
     for x in (make(4096, 14336), make(14336, 4096, dtype=torch.float32)):
-        kernels.by_rows(x), kernels.by_columns([x])
+        kernels.by_rows(x, False), kernels.by_columns([x])
     kernels.side_by_side(grads, True), kernels.side_by_side(grads, False)
 
 

@@ -193,10 +193,9 @@ class _MockTensor:
 
 
 def _view(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
-    tensor, offset = (
-        tensor if tensor.dtype == buffer.dtype else tensor.view(-1).view(buffer.dtype),
-        buffer.offset,
-    )
+    if tensor.dtype != buffer.dtype:
+        tensor = (tensor if tensor.itemsize == buffer.dtype.itemsize else tensor.view(-1)).view(buffer.dtype)
+    offset = buffer.offset
     return tensor.detach().as_strided((1,), (1,), tensor.storage_offset() + offset) if offset else tensor
 
 

@@ -34,8 +34,8 @@ def outcomes_of(plans: Mapping[nn.Module, Record], heads: Collection[nn.Module])
     """For each linear layer. With adapters it is the outer one."""
     inner = {part for each in plans if is_lora(each) for part in each.modules() if part is not each}
     layers = [each for each in plans if each not in inner and _is_candidate(each)]
-    heads = [*heads, *layers[-1:], *map(_head_of, plans)]
-    kept = {part for each in heads if isinstance(each, nn.Module) for part in each.modules()}
+    named: list[object] = [*heads, *layers[-1:], *map(_head_of, plans)]
+    kept = {part for each in named if isinstance(each, nn.Module) for part in each.modules()}
     return {each: _HEAD if each in kept else _by_size(each) for each in layers}
 
 

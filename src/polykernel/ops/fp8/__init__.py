@@ -1,4 +1,4 @@
-"""GEMMs in E4M3 with a scale for each row of both operands, outside autograd. `projection` uses them.
+"""GEMMs in E4M3 with a scale for each row on the left and each column on the right, outside autograd.
 
 A scale cannot vary along the axis that is summed, so each of a layer's three GEMMs needs its own casts.
 """
@@ -23,21 +23,22 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and scaled_mm is not None and describe(device).has_fp8
 
 
-def by_rows(x: Tensor) -> Quantized:
-    return Quantized(*_casts(x).by_rows(x))
+def by_rows(x: Tensor, *, transposed: bool = False) -> Quantized:
+    """A left operand, or if `transposed` the right one `x.T`."""
+    return Quantized(*_casts(x).by_rows(x, transposed))
 
 
 def by_columns(*matrices: Tensor) -> Quantized:
-    """The transpose of the matrices, one above the other. Zeros bring its width to a MULTIPLE."""
+    """A right operand: the matrices, one above the other. Zeros bring its height to a MULTIPLE."""
     return Quantized(*_casts(matrices[0]).by_columns(matrices))
 
 
-def side_by_side(matrices: Sequence[Tensor], *, with_columns: bool) -> tuple[Quantized, Quantized | None]:
-    """`by_rows` of the joined matrices, and `by_columns` if that is wanted."""
-    if len(matrices) == 1 and not with_columns:
+def side_by_side(matrices: Sequence[Tensor], *, with_transpose: bool) -> tuple[Quantized, Quantized | None]:
+    """Left operands: the joined matrices, and their transpose, with zeros as `by_columns` has them."""
+    if len(matrices) == 1 and not with_transpose:
         return by_rows(matrices[0]), None
-    found = _casts(matrices[0]).side_by_side(matrices, with_columns)
-    return Quantized(*found[:2]), Quantized(*found[2:]) if with_columns else None
+    found = _casts(matrices[0]).side_by_side(matrices, with_transpose)
+    return Quantized(*found[:2]), Quantized(*found[2:]) if with_transpose else None
 
 
 def product(
@@ -48,13 +49,12 @@ def product(
     *,
     is_fast: bool = False,
 ) -> Tensor:
-    """`left @ right.T + bias` in bf16. One that `is_fast` sums in the tensor cores' own precision."""
+    """`left @ right + bias` in bf16. One that `is_fast` sums in the tensor cores' own precision."""
     if not left.codes.is_cuda:
         found = reference.product(left, right, bias)
         return found if out is None else out.copy_(found)
-    operands = left.codes.view(reference.E4M3), right.codes.view(reference.E4M3).t()
-    scales = left.scales[:, None], right.scales[None, :]
-    return scaled_mm(*operands, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=is_fast, out=out)  # type: ignore[no-any-return]
+    operands = left.codes, right.codes, left.scales, right.scales, bias
+    return scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=is_fast, out=out)  # type: ignore[no-any-return]
 
 
 def _casts(x: Tensor) -> Any:

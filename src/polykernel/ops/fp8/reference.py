@@ -8,31 +8,34 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 E4M3, LARGEST = torch.float8_e4m3fn, 448.0
-MULTIPLE = 16  # Of the operands' widths, and of the right one's rows.
+MULTIPLE = 16  # Of both sides of a right operand.
 
 
 class Quantized(NamedTuple):
-    codes: Tensor  # As bytes.
-    scales: Tensor  # A row with NaN or infinity has an infinite one.
+    codes: Tensor  # Row-major on the left, and column-major on the right.
+    scales: Tensor  # They broadcast. A row with NaN or infinity has an infinite one.
 
 
-def by_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    largest = x.abs().amax(1).double()
+def by_rows(x: Tensor, transposed: bool = False) -> tuple[Tensor, Tensor]:
+    largest = x.abs().amax(1, keepdim=True).double()
     scales = (largest / LARGEST).log2().ceil().clamp(min=-126).exp2().nan_to_num(torch.inf, torch.inf).float()
-    return (x.float() / scales[:, None]).nan_to_num(0.0).to(E4M3).view(torch.uint8).contiguous(), scales
+    codes = (x.float() / scales).nan_to_num(0.0).contiguous().to(E4M3)
+    return (codes.t(), scales.t()) if transposed else (codes, scales)
 
 
 def by_columns(matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    whole = torch.cat([*matrices]).t()
-    return by_rows(pad(whole, (0, -whole.shape[1] % MULTIPLE)))
+    return by_rows(_padded(torch.cat([*matrices]).t()), True)
 
 
-def side_by_side(matrices: Sequence[Tensor], with_columns: bool) -> tuple[Tensor, ...]:
+def side_by_side(matrices: Sequence[Tensor], with_transpose: bool) -> tuple[Tensor, ...]:
     whole = torch.cat([*matrices], 1)
-    return *by_rows(whole), *(by_columns([whole]) if with_columns else ())
+    return *by_rows(whole), *(by_rows(_padded(whole.t())) if with_transpose else ())
 
 
 def product(left: Quantized, right: Quantized, bias: Tensor | None) -> Tensor:
-    found = left.codes.view(E4M3).float() @ right.codes.view(E4M3).float().t()
-    found = found * left.scales[:, None] * right.scales
+    found = left.codes.float() @ right.codes.float() * left.scales * right.scales
     return (found if bias is None else found + bias).bfloat16()
+
+
+def _padded(x: Tensor) -> Tensor:
+    return pad(x, (0, -x.shape[1] % MULTIPLE))

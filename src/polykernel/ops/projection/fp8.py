@@ -38,9 +38,9 @@ class Fp8Group(Group):
             if not is_chosen:
                 add_product(output, x, self._dense(weight).t(), bias, is_first=is_first)
             elif is_first:
-                fp8.product(rows, fp8.by_rows(self._unpacked(weight)), bias, output, is_fast=True)
+                fp8.product(rows, self._transposed(weight), bias, output, is_fast=True)
             else:
-                output.add_(fp8.product(rows, fp8.by_rows(self._unpacked(weight)), is_fast=True))
+                output.add_(fp8.product(rows, self._transposed(weight), is_fast=True))
         return None
 
     def write_input_gradient(
@@ -82,14 +82,17 @@ class Fp8Group(Group):
         ]
 
     def _casts_of(self, grads: Sequence[Any], used: Sequence[int]) -> Any:
-        """By rows for the input's gradient, and in the same pass by columns for any weight's."""
+        """For the input's gradient, and in the same pass transposed for any weight's."""
         kept, self._cast = self._cast, None
         if kept is not None and kept[0]() is grads[used[0]]:
             return kept[1]
         trains = any(getattr(self.variables[2 * index], "requires_grad", False) for index in used)
-        found = fp8.side_by_side([grads[index] for index in used], with_columns=trains)
+        found = fp8.side_by_side([grads[index] for index in used], with_transpose=trains)
         self._cast = (ref(grads[used[0]]), found) if trains else None
         return found
 
+    def _transposed(self, weight: Any) -> fp8.Quantized:
+        return fp8.by_rows(self._unpacked(weight), transposed=True)
+
     def _unpacked(self, weight: Any) -> Tensor:
-        return weight.detach() if isinstance(weight, Tensor) else weight.to(self.dtype)  # type: ignore[no-any-return]
+        return weight if isinstance(weight, Tensor) else weight.to(self.dtype)  # type: ignore[no-any-return]
