@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from polykernel import ops
+from polykernel.ops.decode_attention import NO_ROTARY, decode_attention
+from polykernel.ops.matvec import Arguments, matvec
 from polykernel.runtime import cpu
 
 from .checks import DTYPES, assert_same, random, results
@@ -39,6 +41,22 @@ def test_reads_nothing_beyond_its_inputs(instruction_set, dtype):
             inputs = [random(*shape, dtype=dtype) for shape in shapes]
             guarded = [before_a_guard_page(tensor) for tensor in inputs]
             assert_same(results(function, guarded), results(function, inputs))
+
+
+@pytest.mark.parametrize("instruction_set", cpu.instruction_sets(), indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_decoding_reads_nothing_beyond_its_inputs(instruction_set, dtype):
+    def step(x, weight, bias, keys, values, table):
+        (q,) = matvec(*Arguments(x, [weight], dtype, dtype, [bias]))
+        rotary, position = NO_ROTARY._replace(cos=table, sin=table), torch.tensor([2])
+        return decode_attention(
+            *[q[None]] * 3, keys, values, position, None, None, 0, 0.1, dtype, rotary, False
+        )
+
+    for dim in (2, 18, 34):
+        shapes = (1, 21), (dim, 21), (dim,), (1, 1, 3, dim), (1, 1, 3, dim), (1, dim)
+        inputs = [random(*shape, dtype=dtype) for shape in shapes]
+        assert step(*map(before_a_guard_page, inputs)).equal(step(*inputs))
 
 
 @pytest.mark.skipif(

@@ -105,6 +105,23 @@ def capture(
     return build_program(inputs.plan, inputs.buffers(result)), copies
 
 
+def bind(
+    function: Callable[..., Value], args: Sequence[Any]
+) -> tuple[Value, list[Callable[[], object]], list[Tensor]] | None:
+    """What `function` does on the CPU with these very tensors: its outputs, its C++ calls and their scratch.
+
+    The calls hold only addresses. None if an argument would have to be copied.
+    """
+    result, ((planner, planner_args),) = without_launches(function, *args)
+    inputs = _Inputs(planner_args, 0, "cpu")
+    planner(plan := inputs.plan, *inputs.buffers(inputs.args))
+    if plan.copies:
+        return None
+    scratch = [torch.empty(x.shape, dtype=x.dtype, device=plan.device) for x in plan.allocations]
+    tensors = [*planner_args, *(item for index in plan.lists for item in planner_args[index]), *scratch]
+    return result, [step.bound(tensors) for step in plan.steps], scratch  # type: ignore[union-attr]
+
+
 def scalar_bits(annotations: Iterable[Any]) -> int:
     """A bit for each parameter that is read at run time."""
     return sum(1 << i for i, each in enumerate(annotations) if each in (Scalar, RuntimeFloat, RuntimeInt))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import pairwise
 from math import gcd, prod
@@ -95,8 +95,12 @@ class AddressCall:
     scalars: tuple[object, ...]
 
     def __call__(self, tensors: Sequence[Any], /) -> None:
+        self.bound(tensors)()
+
+    def bound(self, tensors: Sequence[Any]) -> Callable[[], object]:
+        """For as long as the tensors stay where they are."""
         addresses = [tensors[place[0]].data_ptr() + place[1] if place else 0 for place in self.pointers]
-        self.function(*addresses, *resolved(self.scalars, tensors))
+        return partial(self.function, *addresses, *resolved(self.scalars, tensors))
 
 
 @dataclass(frozen=True)

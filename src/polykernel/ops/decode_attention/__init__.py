@@ -12,6 +12,7 @@ from .._checks import INTEGERS, check_shape, check_tensor
 from .._op import operator
 from .._plans import planned
 from . import reference
+from .cpu import WIDEST_HEAD
 from .reference import NO_ROTARY, Rotary
 
 __all__ = ["NO_ROTARY", "Rotary", "decode_attention"]
@@ -93,12 +94,13 @@ def _(
 
 
 def _has_kernel(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, *others: Any) -> bool:
-    """There is none in C++."""
     *_, dtype, rotary, _ = others
-    if (q.is_cpu and backends.forced != "triton") or not getattr(vendor_of(q.device), "describe", None):
+    is_alike = all(each is None or each.dtype == q.dtype == k.dtype for each in rotary[:4])
+    if q.is_cpu and backends.forced != "triton":
+        return is_alike and max(q.shape[2], v.shape[2]) <= WIDEST_HEAD
+    if not getattr(vendor_of(q.device), "describe", None):
         return False
     head_bytes = max(q.shape[2], v.shape[2]) * max(keys.dtype.itemsize, dtype.itemsize)
-    is_alike = all(each is None or each.dtype == q.dtype == k.dtype for each in rotary[:4])
     return is_alike and head_bytes <= describe(q.device).decode.head_bytes
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._context import autocast_dtype
 from .._samples import Entry, Maker, Sample, Workload
 from . import Rotary, decode_attention, reference
 
@@ -36,8 +37,9 @@ def _on_copies(attend: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...
             (each.detach() for each in (q, k, v)),
             [each.detach().clone() for each in (keys, values)],
         )
+        dtype = autocast_dtype(q) or q.dtype
         return attend(
-            *token, *cache, position, real, tables[0], window, q.shape[2] ** -0.5, q.dtype, rotary, False
+            *token, *cache, position, real, tables[0], window, q.shape[2] ** -0.5, dtype, rotary, False
         ), *cache
 
     return decode_attention

@@ -50,7 +50,6 @@ matvec.check(checks.check)
 
 
 def _has_kernel(*args: Any, **_: Any) -> bool:
-    """There is none in C++."""
     call = Arguments(*args)
     adapters = [each for each in (*call.downs, *call.ups) if each is not None]
     if any(len({each.dtype for each in group}) > 1 for group in (call.weights, call.biases, adapters)):
@@ -59,7 +58,8 @@ def _has_kernel(*args: Any, **_: Any) -> bool:
         return False
     if call.table is not None and not (call.table.dtype == torch.float32 and call.block in BLOCKS):
         return False
-    return len(call.x) <= MOST_ROWS and (not call.x.is_cpu or backends.forced == "triton")
+    is_cpp = call.x.is_cpu and backends.forced != "triton"
+    return len(call.x) <= MOST_ROWS and not (is_cpp and call.table is not None)
 
 
 matvec.accepts(_has_kernel)
