@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import polykernel
-from polykernel.ops.projection import gemm
 
 LAYERS = ["gate", "up", "down"]
 
@@ -232,14 +231,7 @@ def test_checkpointing(native_device, reentrant):
     assert_agree(model, untouched, lambda x: checkpoint(model, x, use_reentrant=reentrant))
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_on_onednn(monkeypatch):
-    products, onednn = [], gemm.onednn_linear
-    monkeypatch.setattr(gemm, "onednn_linear", lambda *args: products.append(1) or onednn(*args))
-    monkeypatch.setattr(gemm, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(gemm, "LEAST_SIDE", 1)
-    monkeypatch.setattr(gemm, "LEAST_PRODUCTS", 1)
-
+def test_on_onednn(cpu_gemms):
     def results(model, x):
         leaves = x, *model.parameters()
         first = torch.autograd.grad((output := model(x.mT).mul_(2)).sum(), leaves, retain_graph=True)
@@ -248,4 +240,4 @@ def test_on_onednn(monkeypatch):
 
     x = torch.randn(2, WIDTH, 5, requires_grad=True)
     torch.testing.assert_close(*(results(each, x) for each in twins(Unbiased())), rtol=1e-4, atol=1e-4)
-    assert len(products) >= 9
+    assert len(cpu_gemms) >= 9

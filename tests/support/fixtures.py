@@ -1,12 +1,14 @@
-"""Fixtures for built kernels: a Hub, new processes, shared builds, and Hugging Face's `kernels` as judge."""
+"""A Hub, new processes, shared builds, Hugging Face's `kernels` as judge, and a CPU with slow GEMMs."""
 
 import os
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 
+from polykernel.ops.projection import cpu_gemm
 from support.hub import LocalHub
 from support.processes import Forker, Judge
 
@@ -73,3 +75,20 @@ def judge(request, forker, hub, monkeypatch):
     # With this set, kernels 0.16 on huggingface_hub 1 makes an invalid header. Only the local Hub is told.
     monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
     return Judge(request.param, folder, forker)
+
+
+@pytest.fixture
+def cpu_gemms(monkeypatch):
+    """oneDNN is faster and half precision slow, at any size. It lists the shapes of oneDNN's operands."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    shapes, onednn = [], cpu_gemm.onednn_linear
+    monkeypatch.setattr(
+        cpu_gemm, "onednn_linear", lambda x, w: shapes.append((x.shape, w.shape)) or onednn(x, w)
+    )
+    monkeypatch.setattr(cpu_gemm, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_gemm, "onednn_has_instructions", lambda _: False)
+    monkeypatch.setattr(cpu_gemm, "TILE", 64)
+    for name in ("LEAST_SIDE", "LEAST_PRODUCTS", "LEAST_WIDENED_SIDE", "LEAST_WIDENED_PRODUCTS"):
+        monkeypatch.setattr(cpu_gemm, name, 1)
+    return shapes

@@ -1,7 +1,7 @@
 """Kinds of tensor, and the shortest ways to a tensor's memory."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +124,31 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return result.detach()  # It is a view, which as an autograd function's output could not be changed.
 
 
+@cache
+def onednn_has_instructions(dtype: torch.dtype) -> bool:
+    """For bf16 or fp16 products. If that cannot be told, they are left to torch."""
+    if not (_TELLS_INSTRUCTIONS and torch.backends.mkldnn.is_available()):
+        return bool(torch.backends.mkldnn.is_available())
+    if dtype is torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    # On any AVX-512 it claims bf16, and emulates the instructions if it must.
+    emulates = (
+        torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
+    )
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulates
+
+
+_TELLS_INSTRUCTIONS = probe(
+    "torch:ops.mkldnn._is_mkldnn_bf16_supported",
+    lambda: (
+        not torch.backends.mkldnn.is_available()
+        or (
+            torch.ops.mkldnn._is_mkldnn_bf16_supported,
+            torch.ops.mkldnn._is_mkldnn_fp16_supported,
+            torch.cpu._is_avx512_bf16_supported,
+        )
+    ),
+)
 # Builds without oneDNN never get there.
 _HAS_ONEDNN_LINEAR = probe(
     "torch:ops.mkldnn._linear_pointwise",

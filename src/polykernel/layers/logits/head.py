@@ -21,6 +21,7 @@ from ...ops.projection.conditions import linear_is_torchs
 from ...runtime import KERNEL_DTYPES
 from ...runtime.program import PLAIN_TENSORS
 from ..calls import count_fallback, is_dense, latest_fallbacks, replayed
+from ..linears import call_layer
 from .adapters import MakeTerm, unwrap
 from .deferred import KIND, count_own_loss, defer
 from .operands import Operands, end_watch
@@ -59,7 +60,7 @@ def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
     """`head(input)`, deferred if a loss is to follow and `head` is just `linear`, with any adapters."""
     if not has_loss(labels):
         count_fallback(model, KIND, NO_LABELS)
-        return head(input)
+        return call_layer(head, input)
     layer, make_term, refusal = (head, None, None) if isinstance(head, nn.Linear) else unwrap(head)
     parameters: Any = own_parameters(layer) if isinstance(layer, nn.Linear) else {}
     if isinstance(layer, nn.Linear) and "weight" not in parameters and vars(layer).get(FSDP_MANAGED):
@@ -77,7 +78,7 @@ def call_head(model: nn.Module, head: Any, labels: object, input: Any) -> Any:
             call = wrapped_call(layer, input)
     if reason := replayed(head, KIND, reason or (None if call else _NOT_PLAIN)):
         count_own_loss(model, reason)
-        return head(input)
+        return call_layer(head, input)
     if refusal:  # Only in a checkpoint's recomputation, which then raises that it saved other tensors.
         return head(input)
     call = call or LinearCall((input, layer.weight, layer.bias))

@@ -4,7 +4,8 @@ import ast
 from dataclasses import dataclass
 
 from ..._compat.attention import attention_implementation
-from ..attention import KIND, attention_for, is_mask_function, mask_function_for
+from ..attention import KIND, is_mask_function, mask_function_for
+from ..attention.widening import widening_attention_for
 from ..recurrent import (
     CONV,
     Decoder,
@@ -85,9 +86,9 @@ class AttentionCall(Fusion):
         return Finding(KIND, cls(node, masks[0].id), remark)
 
     def rewrite(self, patch: Patch) -> None:
-        patch.replace_syntax(
-            self.node.syntax.func, f"{patch.name(attention_for)}(MODULE, ORIGINAL, {self.mask})"
-        )
+        query = next((each.id for each in self.node.syntax.args[1:2] if isinstance(each, ast.Name)), None)
+        stand_in = f"{patch.name(widening_attention_for)}(MODULE, ORIGINAL, {self.mask}, {query})"
+        patch.replace_syntax(self.node.syntax.func, stand_in)
 
 
 def _is_looked_up(node: Node, scope: Scope) -> bool:

@@ -25,7 +25,7 @@ from ..calls import count_call, count_fallback, is_dense, replayed, replayed_laz
 from ..linear.calls import mlp_of, project_gated_adapted, run_whole_mlp
 from ..linear.groups import is_adapted, is_projection
 from ..linear.tiles import tile_for
-from ..linears import linear_parameters, may_inline
+from ..linears import call_layer, linear_parameters, may_inline
 from ..overwritten import saving_copies
 from .activation import CHANGED, method_activation, still_computes
 from .effects import between, makers, overwrites, write_nothing
@@ -234,14 +234,14 @@ class GatedMul(Fusion):
 
 def _project(layer: Any, value: Any) -> Any:
     if type(value) is not Deferred:
-        return layer(value)
+        return call_layer(layer, value)
     gating, tensors, _, _, _ = value
     if is_adapted(layer):
         output = project_gated_adapted(layer, gating, tensors)
     else:
         parameters = linear_parameters((layer,), tensors[0]) if may_fuse() else None
         output = None if parameters is None else project_gated(gating, tensors, *parameters)
-    return layer(gating(*tensors)) if output is None else output
+    return call_layer(layer, gating(*tensors)) if output is None else output
 
 
 def _why_unfit(activation: Activation, gate: Any, up: Any) -> str | None:

@@ -80,6 +80,12 @@ class Patch:
             parts["CALLEE"] = ast.copy_location(function, node.syntax)
         self.replace_syntax(node.syntax, template, **parts)
 
+    def replace_original(self, node: Node, template: str) -> None:
+        """What the other templates for that node get as ORIGINAL."""
+        self.replace(node, template)
+        changes = self._changes[node.syntax]
+        changes.insert(0, changes.pop())
+
     def replace_syntax(self, syntax: ast.AST, template: str, **parts: ast.expr) -> None:
         def change(current: Any) -> Any:
             filling = {name: self.apply(part) for name, part in parts.items()} | {"ORIGINAL": current}

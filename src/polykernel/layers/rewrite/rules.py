@@ -9,6 +9,7 @@ from .gated import GatedMul
 from .group_norm import GroupNormSilu
 from .head import Head, LossFunction
 from .joined_rope import JoinedRope
+from .lone_linear import LoneLinear
 from .modulation import GatedAdd, Modulation
 from .norm_call import NormCall
 from .normed_rope import NormedRope
@@ -24,7 +25,7 @@ RULES: list[Any] = [Head, GatedMul, RopeCall, Modulation, ResidualAdd, NormedRop
 RULES += ResidualFork, SharedInput, Qkv, GatedAdd, GroupNormSilu, WidenedNorm
 RULES += JoinedRope, WrittenOutRope
 RULES += AttentionCall, MaskFunction, LossFunction, RecurrenceCall, NormCall
-RULES += ACTIVATION_RULES
+RULES += *ACTIVATION_RULES, LoneLinear
 MAPPED_RULES: dict[str, type] = {"gated_mlp": GatedMul, "rope": RopeCall, "loss": Head}
 MAPPED_RULES |= {"attention": AttentionCall, "padding": MaskFunction, "modulation": Modulation}
 MAPPED_RULES |= dict.fromkeys((CONV, LINEAR_ATTENTION), RecurrenceCall)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..projection.gemm import addmm_, mm, mm_into
 from .products import Masks, Member
 
 _WIDENS_IN_GEMM = torch.version.hip is None
@@ -40,8 +41,12 @@ class ReferenceProducts:
 
     def narrow(self, x: Tensor, masks: Masks) -> list[Tensor]:
         return [
-            x.new_empty((x.shape[0], down.shape[0])).addmm_(
-                _kept(x, masks[stack.first]), down.t(), beta=0, alpha=stack.scale
+            addmm_(
+                x.new_empty((x.shape[0], down.shape[0])),
+                _kept(x, masks[stack.first]),
+                down.t(),
+                beta=0,
+                alpha=stack.scale,
             )
             for stack, down in zip(self._stacks, self._cast()[0], strict=True)
         ]
@@ -59,7 +64,7 @@ class ReferenceProducts:
             if grads[index] is None:
                 part.zero_()
             else:
-                part.addmm_(grads[index], up, beta=0, alpha=stack.scale)
+                addmm_(part, grads[index], up, beta=0, alpha=stack.scale)
         return found
 
     def write_input_gradient(self, d_x: Tensor, d_narrow: Sequence[Tensor], masks: Masks) -> None:
@@ -67,7 +72,7 @@ class ReferenceProducts:
             if (mask := masks[stack.first]) is None:
                 add_product(d_x, d, down, None, is_first=not stack.first)
             else:
-                term = _kept(torch.mm(d, down, out=torch.empty_like(d_x)), mask)
+                term = _kept(mm_into(torch.empty_like(d_x), d, down), mask)
                 d_x.add_(term) if stack.first else d_x.copy_(term)
 
     def gradients(
@@ -107,19 +112,17 @@ class ReferenceProducts:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, *, is_first: bool) -> None:
     """The first overwrites `total`, and brings the bias."""
-    if not is_first:
-        total.addmm_(left, right)
-    elif bias is None:
-        torch.mm(left, right, out=total)
+    if is_first:
+        mm_into(total, left, right, bias)
     else:
-        torch.addmm(bias, left, right, out=total)
+        addmm_(total, left, right)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """For a variable of that dtype. Autograd casts it where the GEMM cannot."""
     if dtype is torch.float32 and x.dtype is not dtype and x.is_cuda and _WIDENS_IN_GEMM:
         return torch.mm(grad.t(), x, out_dtype=dtype)
-    return torch.mm(grad.t(), x)
+    return mm(grad.t(), x)
 
 
 def _kept(x: Tensor, mask: Tensor | None) -> Tensor:

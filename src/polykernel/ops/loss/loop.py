@@ -15,6 +15,7 @@ from torch import Tensor
 from ..._compat.tensors import assert_on_device
 from ...runtime.plan import VECTOR_BYTES
 from .._context import may_wait, prefer_huge_pages
+from ..projection.gemm import addmm_, mm_into
 from .chunks import Chunks
 from .layout import Head, HeadNeeds, Outputs, RowLoss, Tokens
 
@@ -108,7 +109,7 @@ class ChunkLoop:
         self._d_input.index_copy_(0, self.kept[part], d_inputs)
 
     def _input_gradient(self, part: slice, d_logits: Tensor, out: Tensor) -> Tensor:
-        return torch.mm(d_logits, self.head.linear_weight, out=out)
+        return mm_into(out, d_logits, self.head.linear_weight)
 
 
 class _ParameterGradients:
@@ -124,7 +125,7 @@ class _ParameterGradients:
 
     def add(self, inputs: Tensor, d_logits: Tensor) -> None:
         if self._needs_weight:
-            self._d_weight.addmm_(d_logits.T, inputs, beta=1 if self._pending else 0)
+            addmm_(self._d_weight, d_logits.T, inputs, beta=1 if self._pending else 0)
             self._pending += 1
             if self._weight_sum is not None and self._pending == self._group:
                 self._weight_sum += self._d_weight
@@ -143,10 +144,7 @@ class _ParameterGradients:
 
 
 def linear_into(logits: Tensor, head: Head) -> None:
-    if head.bias is None:
-        torch.mm(head.input, head.linear_weight.T, out=logits)
-    else:
-        torch.addmm(head.bias, head.input, head.linear_weight.T, out=logits)
+    mm_into(logits, head.input, head.linear_weight.T, head.bias)
 
 
 class AsyncCount:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._context import prefer_huge_pages
 from ..mx import mx_dequantize
+from ..projection.gemm import mm_into
 from . import reference
 from .layout import Order, Weights
 
@@ -68,9 +69,9 @@ def outer_sums(left: Tensor, right: Tensor, order: Order, dtype: torch.dtype) ->
     out = prefer_huge_pages(left.new_empty(shape, dtype=dtype))
     for expert, (start, end) in enumerate(pairwise(order.offsets.tolist())):
         if dtype == left.dtype:
-            torch.mm(left[start:end].T, right[start:end], out=out[expert])
+            _gemm(left[start:end].T, right[start:end], out[expert])
         else:
-            out[expert] = torch.mm(left[start:end].T, right[start:end], out=left.new_empty(shape[1:]))
+            out[expert] = _gemm(left[start:end].T, right[start:end], left.new_empty(shape[1:]))
     return out
 
 
@@ -115,8 +116,8 @@ def weigh(
 
 def _gemm(rows: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
     """With `out=` everywhere, as autocast leaves such GEMMs alone."""
-    if matrix.dtype == rows.dtype:
+    if matrix.dtype == rows.dtype == torch.float32:  # oneDNN would generate code for each expert's rows.
         return torch.mm(rows, matrix, out=out)
     if matrix.dtype == torch.float32 and rows.shape[0] <= FEW_ROWS:
         return out.copy_(torch.mm(rows.float(), matrix, out=matrix.new_empty(out.shape)))
-    return torch.mm(rows, matrix.to(rows.dtype), out=out)
+    return mm_into(out, rows, matrix.to(rows.dtype))

@@ -5,7 +5,6 @@ from operator import and_
 from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
-from torch.nn.functional import linear
 
 from ..._compat.engine import wanted_gradients
 from ..._compat.unused_outputs import has_gradient_hooks, pass_over_unused
@@ -14,6 +13,7 @@ from .._gradients import autograd_function
 from ..normed_rope.operators import Operands, Options, rms_norm_rope
 from ..rope.operators import rope
 from .conditions import is_ordinary_backward
+from .gemm import linear
 from .linear import apply_linear, linear_gradients, note_versions, saved_tensors
 
 

@@ -5,13 +5,14 @@ from itertools import repeat
 from operator import and_, is_not
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from ..._compat.engine import wanted_gradients
 from ..._compat.unused_outputs import has_gradient_hooks, pass_over_unused
 from .._context import autocast_dtype, dense
 from .._gradients import autograd_function
 from .conditions import is_ordinary_backward
+from .gemm import linear
 from .linear import apply_linear, cast_once, linear_gradients, note_versions, saved_tensors
 
 
@@ -27,6 +28,13 @@ def project_shared(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[Tens
         x, parameters = x.to(dtype), copies
     outputs: tuple[Tensor, ...] = _apply(x, *parameters)
     return outputs
+
+
+def project_one(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """It saves what torch's own would, and the same in a checkpoint's recomputation."""
+    if dtype := autocast_dtype(x):
+        x, weight, bias = x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
+    return _apply(x, weight, bias)[0] if is_grad_enabled() else linear(x, weight, bias)  # type: ignore[no-any-return]
 
 
 def _forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
