@@ -27,11 +27,12 @@ from torch import nn
 import polykernel
 from polykernel.layers.decode import cache, runner
 from polykernel.layers.stack.purity import Trace
-from support.graphs import decoding_on
+from support.graphs import decoding_on, only_in_graphs
 
 transformers = pytest.importorskip("transformers")
 
 
+@only_in_graphs
 def test_most_steps_skip_the_making_of_their_inputs(place, monkeypatch):
     assert_agree(models := twins(place))
     launches, launch = [], runner.Runner.launch
@@ -62,6 +63,7 @@ def test_a_models_own_attention_and_layers(place, model_type, options):
     ("model_type", "options"),
     [("qwen3", {}), ("gpt2", {"pad_token_id": None}), ("mistral", {"sliding_window": 70})],
 )
+@only_in_graphs
 def test_short_prompts_of_any_length_share_a_graph(place, model_type, options):
     models = twins(place, model_type, **options)
     for length in (5, 9, 7):

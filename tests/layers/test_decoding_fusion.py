@@ -14,7 +14,7 @@ import polykernel
 from polykernel.layers.decode.fusion.uses import name_of
 from polykernel.layers.stack.purity import Trace
 from polykernel.runtime import backends
-from support.graphs import decoding_on
+from support.graphs import decoding_on, only_in_graphs
 
 __all__ = ["checkpoint"]
 transformers = pytest.importorskip("transformers")
@@ -115,6 +115,7 @@ EXPERTS = ["rms_norm", "matvec", "route", "expert_matvec", "expert_matvec"]
     ("model_type", "options"),
     [("mixtral", {}), ("qwen3_moe", {"norm_topk_prob": True}), ("qwen3_moe", {"norm_topk_prob": False})],
 )
+@only_in_graphs
 def test_a_few_tokens_experts_need_no_sort(place, model_type, options):
     torch.manual_seed(0)
     eager = mixture(model_type, initializer_range=0.2, **options).to(place).eval()
@@ -125,6 +126,7 @@ def test_a_few_tokens_experts_need_no_sort(place, model_type, options):
     assert_ends_with(model, [*ATTENTION, *EXPERTS])
 
 
+@only_in_graphs
 def test_mxfp4_experts_and_sinks(place, checkpoint):
     model, eager = polykernel.kernelize(load(checkpoint, place)), dequantised(checkpoint, place)
     for ours, theirs in zip(model.model.layers, eager.model.layers, strict=True):

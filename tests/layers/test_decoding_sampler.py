@@ -9,8 +9,10 @@ from layers.batches import counts
 from layers.generating import NEW, assert_agree, assert_same, generated, prompt, twins
 
 from polykernel.layers.decode import sampler
+from support.graphs import only_in_graphs
 
 transformers = pytest.importorskip("transformers")
+pytestmark = only_in_graphs
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.3}
 
 

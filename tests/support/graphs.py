@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from polykernel.layers import buckets
 from polykernel.layers.attention import calls
-from polykernel.layers.decode import cache
+from polykernel.layers.decode import cache, decoder
 from polykernel.layers.decode import cuda as decoding
 from polykernel.layers.stack import capture, cuda
 
@@ -117,12 +117,22 @@ def decoding_on(device):
         yield
 
 
-@pytest.fixture
-def place(native_device, monkeypatch):
-    """A device that captures, with caches so small that they grow in each call."""
+@pytest.fixture(params=["graph", pytest.param("host", marks=pytest.mark.slow)])
+def place(request, native_device, monkeypatch):
+    """A device that captures, or the CPU as users get it, with caches that grow in each call."""
     monkeypatch.setattr(buckets, "LEAST_STEP", 16)
     monkeypatch.setattr(cache, "LEAST_ROOM", 8)
+    if request.param == "host":
+        if native_device.type != "cpu":
+            pytest.skip("only the CPU replays on the host")
+        monkeypatch.setattr(decoder, "WORTH_A_TRACE_ON_HOST", decoder.WORTH_A_TRACE)
+        yield native_device
+        return
     with decoding_on(native_device):
         if not decoding.has_graphs(native_device):
             pytest.skip("needs CUDA graphs")
         yield native_device
+
+
+only_in_graphs = pytest.mark.parametrize("place", ["graph"], indirect=True)
+only_on_host = pytest.mark.parametrize("place", ["host"], indirect=True)

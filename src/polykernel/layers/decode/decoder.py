@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ..._compat import generation
 from ...recognize.formulas import Refusal
+from . import host
 from .cache import Earlier, length_of
 from .forms import POSITIONS, Form, form_of
 from .kept import Kept, Known, reason_of
 from .runner import Runner, Step
 
 WORTH_A_TRACE = 16  # Steps, in one call or several.
+WORTH_A_TRACE_ON_HOST = 64
 
 
 class Decoder:
@@ -100,7 +102,8 @@ class Decoder:
         self._known = known = self._kept.look_up(self._model, form)
         if known.traced is None:
             known.wanted += self._steps + 1
-            self.refusal, self._learns = known.refusal, known.wanted >= WORTH_A_TRACE * known.patience
+            worth = WORTH_A_TRACE_ON_HOST if host.replays_on(form.device) else WORTH_A_TRACE
+            self.refusal, self._learns = known.refusal, known.wanted >= worth * known.patience
         else:
             self._storages = known.traced.storages()
             self._runner = runner = self._kept.take(known) or Runner(known.traced)

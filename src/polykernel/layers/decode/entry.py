@@ -14,7 +14,7 @@ from ..attention.recognition import is_dynamic_cache
 from ..decorators import redecorated, with_globals, wrapper_chain
 from ..record import Outcome, Record, record_of
 from ..stack.cuda import is_turned_off
-from . import cuda
+from . import cuda, host
 from .callbacks import has_callbacks, is_librarys, is_stock
 from .decoder import Decoder
 from .forms import NOT_DYNAMIC
@@ -47,7 +47,7 @@ def _is_wanted(model: Any, record: Record) -> bool:
     if is_turned_off() or backends.forced == "reference":
         return False
     is_mapped = record.request and any(map(record.request.why_not_built_in, ("attention", "linear")))
-    return cuda.has_graphs(model.device) and not is_mapped
+    return (cuda.has_graphs(model.device) or host.replays_on(model.device)) and not is_mapped
 
 
 def _look_up(cls: type, record: Record, owner: object, name: str, *default: object) -> Any:

@@ -11,7 +11,7 @@ from ..._compat import generation
 from ...runtime import KERNEL_DTYPES
 from ..attention.masks import CURRENT
 from ..decorators import with_globals
-from . import cuda
+from . import cuda, host
 from .callbacks import is_stock
 from .decoder import Decoder
 from .forms import MASK, POSITIONS, TOKENS, position_limit
@@ -37,7 +37,7 @@ def run_loop(
 def _may_look_ahead(model: Any, config: Any) -> Callable[[int], bool]:
     """A step beyond the end must not index past a table of tokens or positions."""
     text, pad = model.config.get_text_config(decoder=True), config.pad_token_id
-    limit = position_limit(model.config)
+    limit = 0 if host.replays_on(model.device) else position_limit(model.config)  # It would only wait.
     has_token = not isinstance(pad, int) or 0 <= pad < getattr(text, "vocab_size", 0)
     return lambda length: has_token and length < limit
 
@@ -81,7 +81,7 @@ class _Model:
         before, CURRENT.is_prompt = CURRENT.is_prompt, True
         try:
             method = getattr(self._model, generation.PREFILL)
-            if not is_stock(method):
+            if not is_stock(method) or host.replays_on(self._model.device):
                 return method(*args, **kwargs)
             return method.__func__(_Reader(self._model, self._kept), *args, **kwargs)
         finally:

@@ -120,10 +120,10 @@ class Program:
             if (memory := x.memory).input is not None:
                 known = memory.whole, inputs[memory.input]
             elif memory.is_fixed:
-                return _view(memory.weight() if memory.weight else memory.constant, x)
+                return view_of(memory.weight() if memory.weight else memory.constant, x)
             else:
                 known = made[memory]
-            return known[1] if x == known[0] else _view(known[1].untyped_storage(), x)
+            return known[1] if x == known[0] else view_of(known[1].untyped_storage(), x)
 
         with torch.autocast(next(iter(inputs.values())).device.type, enabled=False):  # Its casts are nodes.
             for node, last_uses in zip(self.nodes, self._last_uses, strict=True):
@@ -146,5 +146,5 @@ def _offsets(node: Node) -> list[int]:
     return [each.offset for each in node.operands if each.memory.is_resizable and len(each.shape) > 1]
 
 
-def _view(storage: Any, x: Operand) -> Tensor:
+def view_of(storage: Any, x: Operand) -> Tensor:
     return torch.empty(0, dtype=x.dtype, device=storage.device).set_(storage, x.offset, x.shape, x.strides)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...recognize.formulas import Refusal
-from . import cuda, recurrences
+from . import cuda, host, recurrences
 from .cache import LEAST_ROOM, Earlier, StaticCache, capacity_for, length_of
 from .confirming import require_close
 from .forms import MASK, POSITIONS, TOKENS, Form, arguments_of, name_of_cache
@@ -38,7 +38,8 @@ class Runner:
     def __init__(self, step: Step) -> None:
         self._step, self.cache = step, _cache_for(step.form)
         self._buffers: dict[str, Tensor] = {}
-        self._graph, self._captured = cuda.Graph(step.form.device), object()
+        self._is_on_host, self._captured = host.replays_on(step.form.device), object()
+        self._graph = host.Graph() if self._is_on_host else cuda.Graph(step.form.device)
         self._is_bound, self._end = False, 0
         self._logits: Tensor | None = None
         self._outputs: Any = None  # Of this call's latest launch.
@@ -125,6 +126,8 @@ class Runner:
             if self.cache.nbytes > _KEPT_BYTES:
                 self.cache.tensors.clear()
                 self.cache.rings = {}
+            if self._is_on_host and not self.cache.tensors:  # Its graph would hold on to them.
+                self._graph, self._captured = host.Graph(), None
 
     @property
     def _inputs(self) -> dict[object, Tensor]:
@@ -140,7 +143,7 @@ class Runner:
             program = _traced(model, inputs, self._buffers, self.cache)
             if program.outline() != step.outline:
                 raise Refusal("its step computes with the size of its cache")
-            program = fused(program)
+            program = fused(program, is_on_host=self._is_on_host)
             step.programs[capacity if program.is_bound_to_shapes() else None] = program
         if MASK in self._buffers:  # Our attention reads none of it beyond the position.
             self._buffers[MASK].fill_(self._fill is None)

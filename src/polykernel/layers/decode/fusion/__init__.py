@@ -7,9 +7,11 @@ from .simplifying import simplified
 from .uses import Uses
 
 
-def fused(program: Program) -> Program:
+def fused(program: Program, *, is_on_host: bool = False) -> Program:
     program = with_routers(simplified(program))
-    for rule in (*experts.RULES, *products.RULES, *surroundings.RULES, *attention.RULES):
+    # C++ has no such kernels for experts or 4-bit weights, and their references would be slower.
+    first = products.DENSE_RULES if is_on_host else (*experts.RULES, *products.RULES)
+    for rule in (*first, *surroundings.RULES, *attention.RULES):
         uses, nodes = Uses(program), list[Node]()
         found = [rule(node, uses) for node in program.nodes]
         for node, each in zip(program.nodes, found, strict=True):

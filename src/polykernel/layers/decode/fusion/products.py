@@ -133,3 +133,4 @@ def _adapter(node: Node, uses: Uses) -> list[Node] | None:
 
 
 RULES = _dense, _packed, _cast, _adapter, _cast
+DENSE_RULES = tuple(rule for rule in RULES if rule is not _packed)
