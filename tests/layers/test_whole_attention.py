@@ -171,7 +171,8 @@ def test_real_models_run_it_in_training_and_decoding(native_device, name):
     assert_agree(*models)
     assert torch.equal(*(model.generate(tokens, max_new_tokens=3, do_sample=False) for model in models))
     entries = polykernel.report(models[0]).replaced
-    assert not any(each.fallbacks for each in entries if each.kind not in ("loss", "attention", "padding"))
+    may_fall_back = "loss", "attention", "padding", "decoding"  # Three tokens are not worth a trace.
+    assert not any(each.fallbacks for each in entries if each.kind not in may_fall_back)
 
 
 @KINDS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import polykernel
-from polykernel.ops.projection import cpu_gemm, gemm
+from polykernel.ops import _gemm as gemm
 
 pytestmark = pytest.mark.usefixtures("cpu_gemms")
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -44,7 +44,7 @@ def test_sums_are_rounded_once(cpu_gemms, dtype, layout):
 @torch.no_grad()
 def test_no_more_than_a_tile_is_widened(cpu_gemms):
     gemm.mm(*operands(torch.bfloat16)[:2])
-    assert max(size for shapes in cpu_gemms for shape in shapes for size in shape) == cpu_gemm.TILE
+    assert max(size for shapes in cpu_gemms for shape in shapes for size in shape) == gemm.TILE
 
 
 def test_what_torch_would_record_cast_or_refuse_is_left_to_it(cpu_gemms):
@@ -67,7 +67,7 @@ def test_what_torch_would_record_cast_or_refuse_is_left_to_it(cpu_gemms):
 
 
 def test_half_precision_is_slow_without_onednn(monkeypatch):
-    monkeypatch.setattr(cpu_gemm, "onednn_has_instructions", lambda _: True)
-    assert not cpu_gemm.is_slow(torch.bfloat16)
+    monkeypatch.setattr(gemm, "onednn_has_instructions", lambda _: True)
+    assert not gemm.is_slow(torch.bfloat16)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert cpu_gemm.is_slow(torch.bfloat16) and not cpu_gemm.is_slow(torch.float32)
+    assert gemm.is_slow(torch.bfloat16) and not gemm.is_slow(torch.float32)

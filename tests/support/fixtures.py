@@ -8,7 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from polykernel.ops.projection import cpu_gemm
+from polykernel.ops import _gemm as gemm
 from support.hub import LocalHub
 from support.processes import Forker, Judge
 
@@ -82,13 +82,13 @@ def cpu_gemms(monkeypatch):
     """oneDNN is faster and half precision slow, at any size. It lists the shapes of oneDNN's operands."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    shapes, onednn = [], cpu_gemm.onednn_linear
+    shapes, onednn = [], gemm.onednn_linear
     monkeypatch.setattr(
-        cpu_gemm, "onednn_linear", lambda x, w: shapes.append((x.shape, w.shape)) or onednn(x, w)
+        gemm, "onednn_linear", lambda x, w, *more: shapes.append((x.shape, w.shape)) or onednn(x, w, *more)
     )
-    monkeypatch.setattr(cpu_gemm, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(cpu_gemm, "onednn_has_instructions", lambda _: False)
-    monkeypatch.setattr(cpu_gemm, "TILE", 64)
+    monkeypatch.setattr(gemm, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(gemm, "onednn_has_instructions", lambda _: False)
+    monkeypatch.setattr(gemm, "TILE", 64)
     for name in ("LEAST_SIDE", "LEAST_PRODUCTS", "LEAST_WIDENED_SIDE", "LEAST_WIDENED_PRODUCTS"):
-        monkeypatch.setattr(cpu_gemm, name, 1)
+        monkeypatch.setattr(gemm, name, 1)
     return shapes

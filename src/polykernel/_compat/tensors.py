@@ -116,14 +116,6 @@ def is_pending(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "AsyncCollectiveTensor"
 
 
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """On the CPU, with no derivative."""
-    if not _HAS_ONEDNN_LINEAR:
-        return torch.nn.functional.linear(x, weight)
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return result.detach()  # It is a view, which as an autograd function's output could not be changed.
-
-
 @cache
 def onednn_has_instructions(dtype: torch.dtype) -> bool:
     """For bf16 or fp16 products. If that cannot be told, they are left to torch."""
@@ -138,6 +130,10 @@ def onednn_has_instructions(dtype: torch.dtype) -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulates
 
 
+def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
 _TELLS_INSTRUCTIONS = probe(
     "torch:ops.mkldnn._is_mkldnn_bf16_supported",
     lambda: (
@@ -149,8 +145,7 @@ _TELLS_INSTRUCTIONS = probe(
         )
     ),
 )
-# Builds without oneDNN never get there.
-_HAS_ONEDNN_LINEAR = probe(
-    "torch:ops.mkldnn._linear_pointwise",
-    lambda: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise,
-)
+# On the CPU, with no derivative: input, weight, bias, and an epilogue's name, scalars and algorithm.
+onednn_linear: Any = _plain_linear  # Builds without oneDNN never get there.
+if torch.backends.mkldnn.is_available():
+    onednn_linear = private("torch:ops.mkldnn._linear_pointwise", _plain_linear)

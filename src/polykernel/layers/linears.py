@@ -9,7 +9,8 @@ from torch.compiler import is_compiling
 from .._compat.modes import intercepted
 from .._compat.modules import are_linears, own_parameters
 from ..ops._context import autocast_dtype
-from ..ops.projection import cpu_gemm, has_kernel, may_fuse
+from ..ops._gemm import gains
+from ..ops.projection import has_kernel, may_fuse
 from ..ops.projection.conditions import linear_is_torchs
 from ..ops.projection.shared import project_one
 from ..runtime import KERNEL_DTYPES
@@ -52,7 +53,7 @@ def _gains(layer: Any, x: Tensor) -> bool:
         t is not None and t.dtype not in KERNEL_DTYPES for t in parameters
     ):
         return False
-    return cpu_gemm.gains(x.shape[:-1].numel(), x.shape[-1], len(weight), dtype)
+    return gains(x.shape[:-1].numel(), x.shape[-1], len(weight), dtype)
 
 
 def may_inline(x: Any) -> bool:

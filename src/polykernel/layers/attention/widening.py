@@ -9,7 +9,8 @@ from torch.compiler import is_compiling
 
 from ..._compat.modes import has_function_modes, intercepted
 from ...ops._context import autocast_dtype
-from ...ops.projection import cpu_gemm, has_kernel
+from ...ops._gemm import is_slow
+from ...ops.projection import has_kernel
 from ...runtime import KERNEL_DTYPES
 from ..calls import replayed
 from .calls import attention_for, why_not_sdpa
@@ -35,7 +36,7 @@ def _attend(module: nn.Module, function: Any, attend: Any, mask: Any, /, *args: 
 
 def _slow_dtype(function: Any, mask: Any, tensors: Any, options: dict[str, Any]) -> torch.dtype | None:
     """The one that SDPA would run in, if it should not."""
-    if [*map(type, tensors)] != [Tensor] * 3 or not cpu_gemm.is_slow(
+    if [*map(type, tensors)] != [Tensor] * 3 or not is_slow(
         dtype := autocast_dtype(q := tensors[0]) or q.dtype
     ):
         return None

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops._gemm import mm
 from ...ops._plans import bind, mapped
 from ...ops.decode_attention import decode_attention
 from ...ops.matvec import matvec
-from ...ops.projection import gemm
 from ...runtime import backends, cpu
 from . import cuda
 from .program import Memory, Node, Operand, Program, leaves, plainly, view_of
 
 _COPY = torch.ops.aten.copy_.default
-_GEMMS: dict[Any, Any] = {torch.ops.aten.mm.default: gemm.mm}
+_GEMMS: dict[Any, Any] = {torch.ops.aten.mm.default: mm}
 
 
 def replays_on(device: torch.device) -> bool:

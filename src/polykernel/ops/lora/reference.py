@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..projection.gemm import addmm_, mm, mm_into
+from .._gemm import addmm_, mm, mm_into
 from .products import Masks, Member
 
 _WIDENS_IN_GEMM = torch.version.hip is None

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._compat.tensors import assert_on_device
 from ...runtime.plan import VECTOR_BYTES
 from .._context import may_wait, prefer_huge_pages
-from ..projection.gemm import addmm_, mm_into
+from .._gemm import addmm_, mm_into
 from .chunks import Chunks
 from .layout import Head, HeadNeeds, Outputs, RowLoss, Tokens
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._context import prefer_huge_pages
+from .._gemm import mm_into
 from ..mx import mx_dequantize
-from ..projection.gemm import mm_into
 from . import reference
 from .layout import Order, Weights
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..._compat.engine import wanted_gradients
 from .._context import autocast_dtype, dense
+from .._gemm import linear, mm
 from .._gradients import autograd_function
 from ..activation.gating import Gating
 from .conditions import has_kernel, is_ordinary_backward
-from .gemm import linear, mm
 from .linear import apply_linear, cast_once, linear_gradients, note_versions, rows_of, saved_tensors
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..._compat.versions import unchanged, version_of
-from .gemm import addmm_, linear, mm
+from .._gemm import addmm_, linear, mm
 
 MOST_COPIES = 2**14
 _copies: dict[int, StorageWeakRef] = {}  # By the parameter's id.

@@ -9,11 +9,11 @@ from torch import Tensor, is_grad_enabled
 from ..._compat.engine import wanted_gradients
 from ..._compat.unused_outputs import has_gradient_hooks, pass_over_unused
 from .._context import dense
+from .._gemm import linear
 from .._gradients import autograd_function
 from ..normed_rope.operators import Operands, Options, rms_norm_rope
 from ..rope.operators import rope
 from .conditions import is_ordinary_backward
-from .gemm import linear
 from .linear import apply_linear, linear_gradients, note_versions, saved_tensors
 
 

@@ -1,4 +1,4 @@
-"""Where torch's usual GEMM is slow on a CPU, and what runs there.
+"""The dense GEMMs. They are torch's usual ones, except where those are slow on a CPU.
 
 On AMD with AVX-512, its oneDNN is twice as fast in fp32 as its MKL. Half precision is several times slower
 than fp32 on a processor with no instructions for it, so tiles of the operands are widened as they are needed.
@@ -8,11 +8,11 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ..._compat.tensors import onednn_has_instructions, onednn_linear
-from ...runtime import backends, cpu
-from .._context import autocast_dtype
-from .conditions import is_plain_backward
+from .._compat.tensors import onednn_has_instructions, onednn_linear
+from ..runtime import backends, cpu
+from ._context import autocast_dtype, needs_reference_backward, runs_directly
 
 # oneDNN generates code for each new shape, which a small product would not make up for.
 LEAST_SIDE, LEAST_PRODUCTS = 64, 2**24
@@ -20,6 +20,31 @@ LEAST_SIDE, LEAST_PRODUCTS = 64, 2**24
 LEAST_WIDENED_SIDE, LEAST_WIDENED_PRODUCTS = 4, 2**20
 TILE = 1536  # The longest side. Each of the few temporaries then has at most 9 MiB.
 _HALVES = torch.bfloat16, torch.float16
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.is_cpu and weight.dim() == 2 and _serves(x, weight.t(), bias):
+        return _product(x, weight.t(), bias)
+    return functional.linear(x, weight, bias)
+
+
+def mm(left: Tensor, right: Tensor) -> Tensor:
+    if left.is_cpu and _serves(left, right):
+        return _product(left, right)
+    return torch.mm(left, right)
+
+
+def mm_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    if left.is_cpu and _serves(left, right, bias, out):
+        return _write(out, left, right, bias)
+    return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+
+
+def addmm_(total: Tensor, left: Tensor, right: Tensor, *, beta: int = 1, alpha: float = 1) -> Tensor:
+    """`beta` is 1, or 0 to overwrite."""
+    if left.is_cpu and _serves(left, right, None, total):
+        return _write(total, left, right, total if beta else None, alpha)
+    return total.addmm_(left, right, beta=beta, alpha=alpha)
 
 
 def gains(rows: int, depth: int, columns: int, dtype: torch.dtype) -> bool:
@@ -34,10 +59,10 @@ def is_slow(dtype: torch.dtype) -> bool:
     return dtype in _HALVES and not (torch.backends.mkldnn.enabled and onednn_has_instructions(dtype))
 
 
-def serves(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> bool:
+def _serves(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> bool:
     """False too for what torch would refuse, cast or record. `left` may have more leading dimensions."""
     tensors = [each for each in (left, right, bias, out) if each is not None]
-    if backends.forced == "reference" or not is_plain_backward(tensors):
+    if backends.forced == "reference" or not runs_directly(tensors) or needs_reference_backward(tensors):
         return False
     if not all(x.is_cpu and x.dtype is left.dtype and x.layout is torch.strided for x in tensors):
         return False
@@ -49,16 +74,16 @@ def serves(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor 
     return autocast_dtype(left) in (None, left.dtype) if out is None else out.shape == (rows, columns)
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if left.dtype is torch.float32 and _is_dense(right):
-        result = onednn_linear(left, right.t())
+        result = _by_onednn(left, right)
         return result if bias is None else result.add_(bias)
     result = left.new_empty(*left.shape[:-1], right.shape[1])
-    write(result.view(-1, right.shape[1]), left.reshape(-1, len(right)), right, bias)
+    _write(result.view(-1, right.shape[1]), left.reshape(-1, len(right)), right, bias)
     return result
 
 
-def write(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, scale: float = 1) -> Tensor:
+def _write(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, scale: float = 1) -> Tensor:
     """`scale * left @ right + addend`, summed in fp32 and rounded once. The addend may be `out`."""
     first, *others = _parts(len(right))
     with torch.autocast("cpu", enabled=False):
@@ -92,8 +117,13 @@ def _widened(x: Tensor) -> Tensor:
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
     if gains(*left.shape, right.shape[1], torch.float32):  # type: ignore[call-arg]
-        return onednn_linear(left, right.t())
+        return _by_onednn(left, right)
     return torch.mm(left, right)
+
+
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    result: Tensor = onednn_linear(left, right.t(), None, "none", [], "")
+    return result.detach()  # It is a view, which as an autograd function's output could not be changed.
 
 
 def _is_dense(x: Tensor) -> bool:
