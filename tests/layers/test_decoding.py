@@ -32,7 +32,6 @@ from support.graphs import decoding_on, only_in_graphs
 transformers = pytest.importorskip("transformers")
 
 
-@only_in_graphs
 def test_most_steps_skip_the_making_of_their_inputs(place, monkeypatch):
     assert_agree(models := twins(place))
     launches, launch = [], runner.Runner.launch

@@ -29,6 +29,16 @@ def test_no_python_runs_between_the_layers_kernels(place, monkeypatch, lora):
     assert NEW - 3 <= len(runs) <= 3 * (NEW - 3)
 
 
+@only_on_host
+def test_no_step_is_taken_in_vain(place, monkeypatch):
+    (model, eager), steps, replay = twins(place), [], host.Graph.replay
+    generated(model, rows=1)
+    monkeypatch.setattr(host.Graph, "replay", lambda graph: steps.append(1) or replay(graph))
+    end = int(generated(eager, rows=1).sequences[0, -8])
+    made = generated(model, rows=1, eos_token_id=end).sequences.shape[1] - 7
+    assert 1 < made < NEW and len(steps) == made - 1
+
+
 def test_it_waits_until_a_trace_will_pay():
     model, _ = models = twins(torch.device("cpu"), layers=1)
     assert_agree(models, max_new_tokens=40)

@@ -16,8 +16,8 @@ from ._context import autocast_dtype, needs_reference_backward, runs_directly
 
 # oneDNN generates code for each new shape, which a small product would not make up for.
 LEAST_SIDE, LEAST_PRODUCTS = 64, 2**24
-# With fewer rows, widening a weight takes longer than multiplying by it slowly.
-LEAST_WIDENED_SIDE, LEAST_WIDENED_PRODUCTS = 4, 2**20
+# With fewer rows, widening a weight gains too little for its time and memory.
+LEAST_WIDENED_SIDE, LEAST_WIDENED_PRODUCTS = 8, 2**20
 TILE = 1536  # The longest side. Each of the few temporaries then has at most 9 MiB.
 _HALVES = torch.bfloat16, torch.float16
 

@@ -28,8 +28,11 @@ def run_loop(
 ) -> Any:
     stand_in = _Model(model, kept, decoder, _may_look_ahead(model, given["generation_config"]))
     lists = given["logits_processor"], given["stopping_criteria"]
-    options = options_of(*lists, given["generation_config"], input_ids)
-    checks = _StopChecks(stand_in, criteria := _Criteria(lists[1]), given.get("streamer"), options)
+    is_on_host = host.replays_on(model.device)  # It has no kernel that samples.
+    options = None if is_on_host else options_of(*lists, given["generation_config"], input_ids)
+    checks = (_HostStopChecks if is_on_host else _StopChecks)(
+        stand_in, criteria := _Criteria(lists[1]), given.get("streamer"), options
+    )
     copy = with_globals(loop, dict.fromkeys(generation.STOP_CHECKS, checks))
     return copy(stand_in, input_ids, **{**given, "stopping_criteria": criteria})
 
@@ -37,7 +40,7 @@ def run_loop(
 def _may_look_ahead(model: Any, config: Any) -> Callable[[int], bool]:
     """A step beyond the end must not index past a table of tokens or positions."""
     text, pad = model.config.get_text_config(decoder=True), config.pad_token_id
-    limit = 0 if host.replays_on(model.device) else position_limit(model.config)  # It would only wait.
+    limit = position_limit(model.config)
     has_token = not isinstance(pad, int) or 0 <= pad < getattr(text, "vocab_size", 0)
     return lambda length: has_token and length < limit
 
@@ -210,3 +213,15 @@ class _StopChecks:
         return self._model.run_on(
             self._options, input_ids, unfinished, self._criteria.max_length, self._streamer
         )
+
+
+class _HostStopChecks(_StopChecks):
+    """A step holds up the host, so it comes after the streamer and only if a row goes on."""
+
+    def _check(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
+        if self._streamer is not None:
+            self._streamer.put(tokens.cpu())
+        input_ids: Any = self._criteria.input_ids
+        if (goes_on := any(unfinished.tolist())) and length < self._criteria.max_length:
+            self._model.look_ahead(input_ids)
+        return not goes_on
