@@ -1,7 +1,7 @@
 """Kinds of tensor, and the shortest ways to a tensor's memory."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -116,19 +116,38 @@ def is_pending(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "AsyncCollectiveTensor"
 
 
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """On the CPU, with no derivative."""
-    if not _HAS_ONEDNN_LINEAR:
-        return torch.nn.functional.linear(x, weight)
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return result.detach()  # It is a view, which as an autograd function's output could not be changed.
+@cache
+def onednn_has_instructions(dtype: torch.dtype) -> bool:
+    """For bf16 or fp16 products. If that cannot be told, they are left to torch."""
+    if not (_TELLS_INSTRUCTIONS and torch.backends.mkldnn.is_available()):
+        return bool(torch.backends.mkldnn.is_available())
+    if dtype is torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    # On any AVX-512 it claims bf16, and emulates the instructions if it must.
+    emulates = (
+        torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
+    )
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulates
 
 
-# Builds without oneDNN never get there.
-_HAS_ONEDNN_LINEAR = probe(
-    "torch:ops.mkldnn._linear_pointwise",
-    lambda: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise,
+def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+_TELLS_INSTRUCTIONS = probe(
+    "torch:ops.mkldnn._is_mkldnn_bf16_supported",
+    lambda: (
+        not torch.backends.mkldnn.is_available()
+        or (
+            torch.ops.mkldnn._is_mkldnn_bf16_supported,
+            torch.ops.mkldnn._is_mkldnn_fp16_supported,
+            torch.cpu._is_avx512_bf16_supported,
+        )
+    ),
 )
-
+# On the CPU, with no derivative: input, weight, bias, and an epilogue's name, scalars and algorithm.
+onednn_linear: Any = _plain_linear  # Builds without oneDNN never get there.
+if torch.backends.mkldnn.is_available():
+    onednn_linear = private("torch:ops.mkldnn._linear_pointwise", _plain_linear)
 
 scaled_mm: Any = private("torch:_scaled_mm", None)

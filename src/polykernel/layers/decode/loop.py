@@ -11,7 +11,7 @@ from ..._compat import generation
 from ...runtime import KERNEL_DTYPES
 from ..attention.masks import CURRENT
 from ..decorators import with_globals
-from . import cuda
+from . import cuda, host
 from .callbacks import is_stock
 from .decoder import Decoder
 from .forms import MASK, POSITIONS, TOKENS, position_limit
@@ -28,8 +28,11 @@ def run_loop(
 ) -> Any:
     stand_in = _Model(model, kept, decoder, _may_look_ahead(model, given["generation_config"]))
     lists = given["logits_processor"], given["stopping_criteria"]
-    options = options_of(*lists, given["generation_config"], input_ids)
-    checks = _StopChecks(stand_in, criteria := _Criteria(lists[1]), given.get("streamer"), options)
+    is_on_host = host.replays_on(model.device)  # It has no kernel that samples.
+    options = None if is_on_host else options_of(*lists, given["generation_config"], input_ids)
+    checks = (_HostStopChecks if is_on_host else _StopChecks)(
+        stand_in, criteria := _Criteria(lists[1]), given.get("streamer"), options
+    )
     copy = with_globals(loop, dict.fromkeys(generation.STOP_CHECKS, checks))
     return copy(stand_in, input_ids, **{**given, "stopping_criteria": criteria})
 
@@ -81,7 +84,7 @@ class _Model:
         before, CURRENT.is_prompt = CURRENT.is_prompt, True
         try:
             method = getattr(self._model, generation.PREFILL)
-            if not is_stock(method):
+            if not is_stock(method) or host.replays_on(self._model.device):
                 return method(*args, **kwargs)
             return method.__func__(_Reader(self._model, self._kept), *args, **kwargs)
         finally:
@@ -210,3 +213,15 @@ class _StopChecks:
         return self._model.run_on(
             self._options, input_ids, unfinished, self._criteria.max_length, self._streamer
         )
+
+
+class _HostStopChecks(_StopChecks):
+    """A step holds up the host, so it comes after the streamer and only if a row goes on."""
+
+    def _check(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
+        if self._streamer is not None:
+            self._streamer.put(tokens.cpu())
+        input_ids: Any = self._criteria.input_ids
+        if (goes_on := any(unfinished.tolist())) and length < self._criteria.max_length:
+            self._model.look_ahead(input_ids)
+        return not goes_on

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..._compat.engine import wanted_gradients
 from .._context import autocast_dtype, dense
+from .._gemm import linear, mm
 from .._gradients import autograd_function
 from ..activation.gating import Gating
 from ..lora.reference import weight_gradient
 from .conditions import has_kernel, is_ordinary_backward
-from .gemm import linear, mm
 from .linear import Product, apply_linear, cast_once, linear_gradients, note_versions, rows_of, saved_tensors
 
 

@@ -5,11 +5,11 @@ from operator import and_
 from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
-from torch.nn.functional import linear
 
 from ..._compat.engine import wanted_gradients
 from ..._compat.unused_outputs import has_gradient_hooks, pass_over_unused
 from .._context import dense
+from .._gemm import linear
 from .._gradients import autograd_function
 from ..normed_rope.operators import Operands, Options, rms_norm_rope
 from ..rope.operators import rope
