@@ -68,6 +68,7 @@ def decoding(options: argparse.Namespace) -> None:
         for count in (1, NEW_TOKENS)
     }
     times = timed(calls, options.rounds)
+    rate = max(rate, read_rate())  # On a shared host it varies, and a low one would flatter us.
     for key, model in models.items():
         usual, best = (
             (NEW_TOKENS - 1) / (pick(times[key, NEW_TOKENS]) - pick(times[key, 1]))
