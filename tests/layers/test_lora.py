@@ -132,6 +132,9 @@ def test_small_products_outlast_a_checkpoint(native_device, small_tiles, offload
 
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_tiles_save_nothing_of_the_inner_width(native_device, small_tiles, is_quantized):
+    if is_quantized:
+        pytest.importorskip("bitsandbytes")
+
     def widths(offload):
         base = causal_lm("llama").to(native_device)
         model, eager = lora_twins(quantized(base) if is_quantized else base, native_device, offload=offload)
