@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from polykernel import ops
-from polykernel.layers.rewrite import normed_rope, qkv, residual
+from polykernel.layers.rewrite import normed_rope, qkv, residual, rope
 from polykernel.ops.activation.gating import Gating
 
 
@@ -13,6 +13,8 @@ def counting(counts, more=()):
     """`more` are further places: an owner, its attribute, and the name under which calls count."""
     places = [(ops, name, name) for name in ops.__all__]
     places += [(residual, "rms_norm_and_input", "rms_norm"), (normed_rope, "rms_norm_rope", "rms_norm_rope")]
+    casting = {"add_rms_norm": residual, "rope": rope, "rms_norm_rope": normed_rope}
+    places += [(owner, f"cast_{name}", name) for name, owner in casting.items()]
 
     def counted(owner, attribute, name):
         function = getattr(owner, attribute)

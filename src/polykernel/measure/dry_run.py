@@ -17,11 +17,15 @@ from ..ops._plans import forget_plans
 from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import CATALOGUE, Maker
 from ..ops.lora import Adapter
+from ..ops.norm.operators import cast_add_rms_norm
 from ..ops.norm.residual import rms_norm_and_input
+from ..ops.normed_rope.operators import Operands, Options, cast_rms_norm_rope
 from ..ops.projection import project_gated
 from ..ops.projection.core import Group, Linear
 from ..ops.projection.grouped import project_group
 from ..ops.projection.grouped_mlp import Mlp, can_fuse, run_mlp
+from ..ops.rope.operators import cast_rope
+from ..ops.rope.samples import attention
 from ..runtime.plan import backend_module
 from .accuracy import run
 from .devices import DTYPES
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
     from ..runtime.triton_launch import Launch
 
 META = torch.device("meta")
+FP32, NORM = torch.float32, (1e-6, 0.0, "llama")
+Call = tuple[Callable[..., object], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -92,15 +98,53 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
         needs = entry.variables(sample, workload.constants)
         yield workload.shape, partial(run, entry.function, sample.args, sample.kwargs, needs, make=make)
         if name == "rms_norm":  # Only a kernelized model reaches these two.
-            forked = partial(rms_norm_and_input, options=(1e-6, 0.0, "llama"))
+            forked = partial(rms_norm_and_input, options=NORM)
             yield f"{workload.shape}, with a residual", partial(run, forked, sample.args[:2], make=make)
         if name == "swiglu":
             weight = make(8, sample.args[0].shape[-1])
             yield f"{workload.shape}, projected", partial(run, _project, (*sample.args, weight), make=make)
     for rank, dropout in ((16, 0.0), (16, 0.1), (64, 0.0)) if name == "swiglu" else ():
         yield f"LoRA of rank {rank}, dropout {dropout}", partial(_adapted, make, rank, dropout)
+    if name in _UNDER_AUTOCAST and dtype is not torch.float32:
+        for width, head in ((2048, 64), (4096, 128)):
+            function, args = _UNDER_AUTOCAST[name](make, width, head)
+            yield f"width {width}, fp32 weights", partial(run, function, args, make=make)
     if name == "mx_quantize":  # The casts of `fp8=True` share its encoder.
         yield "FP8 layers of Llama 3 8B", partial(_in_fp8, make)
+
+
+def _cast_norm(make: Maker, width: int, _: int) -> Call:
+    args = make(8192, width, dtype=FP32), make(width, dtype=FP32)
+    return partial(rms_norm_and_input, options=NORM, dtype=make.dtype), args
+
+
+def _cast_add(make: Maker, width: int, head: int) -> Call:
+    args = make(8192, width), *_cast_norm(make, width, head)[1]
+    return lambda *tensors: cast_add_rms_norm(*tensors, *NORM, make.dtype), args  # type: ignore[call-arg]
+
+
+def _cast_rope(make: Maker, _: int, head: int) -> Call:
+    q, k, cos, sin = attention(make, 4, 2048, (32, 8), head, (1, 2048, head), dtype=FP32)
+    return lambda q, k: cast_rope(q, k, cos, sin, 1, False, make.dtype), (q, k)
+
+
+def _cast_normed_rope(make: Maker, _: int, head: int) -> Call:
+    q, k, cos, sin = attention(make, 4, 2048, (16, 8), head, (1, 2048, head), dtype=FP32)
+
+    def call(q: Tensor, k: Tensor, first: Tensor, second: Tensor) -> object:
+        return cast_rms_norm_rope(
+            Operands(q, k, first, second, cos, sin), Options(*NORM, 1, False), make.dtype
+        )
+
+    return call, (q, k, make(head, dtype=FP32), make(head, dtype=FP32))
+
+
+_UNDER_AUTOCAST = {
+    "rms_norm": _cast_norm,
+    "add_rms_norm": _cast_add,
+    "rope": _cast_rope,
+    "rms_norm_rope": _cast_normed_rope,
+}
 
 
 def _in_fp8(make: Maker) -> None:

@@ -134,6 +134,12 @@ class Operator(Generic[P, R]):
         torch.library.register_autograd(self.traced, backward, setup_context=self._save_traced, lib=library)
         return derivative
 
+    def extends(self, other: "Operator[..., Any]") -> None:
+        """It has the other's arguments, checks and derivative, and one more option that changes none."""
+        self.check(lambda *args, **_: other.validate(*args[:-1]))
+        self.accepts(lambda *args, **_: other._accepts is None or other._accepts(*args[:-1]))
+        self.derivative(lambda *args, **_: other.derive(*args[:-1]))
+
     def eagerly(self, forward: Callable[Concatenate[Needs, P], tuple[R, Derivative]]) -> None:
         """It replaces the function and `derivative` where no graph is traced, and so may hold any state."""
         self._eagerly = forward

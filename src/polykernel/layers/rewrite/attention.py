@@ -67,7 +67,7 @@ class AttentionCall(Fusion):
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
-        if node.callee is None or not any(_is_looked_up(each, scope) for each in node.callee.sources()):
+        if node.callee is None or not any(is_looked_up(each, scope) for each in node.callee.sources()):
             return None
         given = node.syntax.args
         masks = [*given[4:], *(each.value for each in node.syntax.keywords if each.arg == "attention_mask")]
@@ -91,7 +91,7 @@ class AttentionCall(Fusion):
         patch.replace_syntax(self.node.syntax.func, stand_in)
 
 
-def _is_looked_up(node: Node, scope: Scope) -> bool:
+def is_looked_up(node: Node, scope: Scope) -> bool:
     """As in `table.get_interface(name, default)` and `table[name]`."""
     owners = (
         node.callee.args if node.op == "call" and node.callee else node.args if node.op == "getitem" else []

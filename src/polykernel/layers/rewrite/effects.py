@@ -132,9 +132,9 @@ def _writes_nothing(layer: nn.Module) -> bool:
             if is_ours and record.formula:
                 return not isinstance(current_formula(layer, record), str)
             is_linear = is_ours and is_adapted(layer)
-            if not is_linear and not _origin(getattr(forward, "func", forward)).startswith(_WRAPPERS):
+            if not is_linear and not origin_of(getattr(forward, "func", forward)).startswith(_WRAPPERS):
                 return False
-        if attributes.get("inplace") or not _origin(cls.forward).startswith(_LAYERS):
+        if attributes.get("inplace") or not origin_of(cls.forward).startswith(_LAYERS):
             return False
     inside = children(layer)
     return not inside or all(child is None or _writes_nothing(child) for child in inside.values())
@@ -144,6 +144,6 @@ def comes_from(hook: object, packages: tuple[str, ...]) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(packages)
 
 
-def _origin(function: Any) -> str:
+def origin_of(function: Any) -> str:
     """The name of the module that defines it. A patch with `functools.wraps` has another's `__module__`."""
     return str(getattr(function, "__globals__", {}).get("__name__", ""))

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, strided
+from torch import Tensor, float32, is_grad_enabled, strided
 from torch.compiler import is_compiling
 
 from ..._compat.modules import children
 from ...ops.normed_rope import Options, rms_norm_rope
+from ...ops.normed_rope.operators import Operands, cast_rms_norm_rope
 from ...recognize import Rope, rotate
 from ..built_in import fusable_formula, is_still, norm_arguments
 from ..calls import count_call, replayed
 from ..overwritten import saving_copies
+from .autocast import sdpa_dtype
 from .effects import between, has_hooks_inside, makers, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node, Path, other_use, paths_to
@@ -86,12 +88,13 @@ class NormedRope(Fusion):
         expected, rope, is_plain = self.rotation.function, self.rotation.rope, self.rotation.is_plain
         unfused, input_makers = self.rotation.rotation(), self.makers
 
-        def fused(module: Any, q: Deferred, k: Deferred, cos: Any, sin: Any) -> Any:
+        def fused(module: Any, q: Deferred, k: Deferred, cos: Any, sin: Any, attention: Any) -> Any:
             x, y, norms = q.view, k.view, [(q.callee, q.formula), (k.callee, k.formula)]
             axis = heads_axis_of(rope, x, y, cos, sin) if x.dim() == 4 else None
             if axis is None or not x.stride(-1) == y.stride(-1) == 1:
                 return None
-            found, is_safe = norm_operands(norms, x, x.dtype, axis, rope.interleaved), True
+            widens = is_plain and (float32, cos.dtype) in rope.dtypes
+            found, is_safe = norm_operands(norms, x, x.dtype, axis, rope.interleaved, widens), True
             if is_grad_enabled():
                 is_safe = input_makers is not None and write_nothing(module, input_makers, True)
                 is_safe = replayed(module, "private heads", is_safe)
@@ -100,18 +103,20 @@ class NormedRope(Fusion):
             count_call(module, "rope", x, fused=[(layer, "rms_norm") for layer, _ in norms[k is q :]])
             q_weight, k_weight, options = found
             if is_plain and is_safe:
+                if attention and (cast := sdpa_dtype(module, attention, x, cos)):
+                    return cast_rms_norm_rope(Operands(x, y, q_weight, k_weight, cos, sin), options, cast)
                 return rms_norm_rope(x, y, q_weight, k_weight, cos, sin, *options)
             k_weight = k_weight.detach() if k is q else k_weight
             operator = partial(_operator, is_safe, q_weight, k_weight, options)
             return rotate(operator, rope, axis, (x, cos, sin) if k is q else (x, y, cos, sin))
 
-        def rotation(module: Any, callee: Any, *tensors: Any) -> Any:
+        def rotation(module: Any, callee: Any, *tensors: Any, attention: Any = None) -> Any:
             q, k = tensors[0], tensors[rope.rotated - 1]
             may_fuse = len(tensors) == rope.rotated + 2 and type(q) is type(k) is Deferred
             may_fuse = may_fuse and is_still(callee, expected, rope)
-            if may_fuse and (result := fused(module, q, k, tensors[-2], tensors[-1])) is not None:
+            if may_fuse and (result := fused(module, q, k, tensors[-2], tensors[-1], attention)) is not None:
                 return result
-            return unfused(module, callee, *[compute(each) for each in tensors])
+            return unfused(module, callee, *[compute(each) for each in tensors], attention=attention)
 
         return rotation
 
@@ -136,14 +141,17 @@ def fusable_norms(layers: Iterable[Any]) -> list[tuple[Any, Any]] | None:
     return norms if norms[0][1].offset == norms[-1][1].offset else None
 
 
-def norm_operands(norms: Any, x: Tensor, dtype: Any, axis: int, interleaved: bool) -> tuple[Any, ...] | None:
+def norm_operands(
+    norms: Any, x: Tensor, dtype: Any, axis: int, interleaved: bool, widens: bool = False
+) -> tuple[Any, ...] | None:
     """The two weights and the options, for heads as wide as `x`. None unless the norms are alike."""
     (q_layer, q_norm), (k_layer, k_norm) = norms
     q: Any = norm_arguments(q_layer, q_norm, x, dtype)
     k: Any = norm_arguments(k_layer, k_norm, x, dtype)
-    # The rotation was confirmed for the norms' inputs, so their outputs must have the same dtype.
+    # The rotation must be confirmed for the norms' outputs. It is for `dtype`, and for fp32 if it `widens`.
     fits = type(q) is type(k) is tuple and q[1:] == k[1:]
-    fits = replayed(q_layer, "alike", fits and (q[2] == "gemma" or q[0].dtype == k[0].dtype == dtype))
+    fits = fits and (q[2] == "gemma" or q[0].dtype == k[0].dtype in (dtype, float32 if widens else dtype))
+    fits = replayed(q_layer, "alike", fits)
     return (q[0], k[0], Options(q[1], q_norm.offset, q[2], axis, interleaved)) if fits else None
 
 

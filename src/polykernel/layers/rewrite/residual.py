@@ -18,11 +18,13 @@ from ..._compat.modes import in_jit_trace
 from ..._compat.modules import children, own_parameters
 from ..._compat.unused_outputs import has_gradient_hooks
 from ...ops._context import runs_directly
+from ...ops.norm.operators import cast_add_rms_norm
 from ...ops.norm.residual import rms_norm_and_input
 from ...ops.projection import has_kernel
 from ...runtime import KERNEL_DTYPES
 from ..built_in import SETTINGS_CHANGED, SMALL_INPUT, fusable_formula, is_row_major, is_still, norm_arguments
 from ..calls import count_call, count_fallback, is_dense, replayed
+from .autocast import LinearReaders
 from .effects import between, has_hooks_inside, overwrites, write_nothing
 from .fusion import Finding, Fusion, Scope
 from .graph import Node
@@ -41,6 +43,7 @@ class ResidualAdd(Fusion):
     norm: str | NormCall  # A submodule's name, or the call of a function.
     crossed: tuple[str, ...]
     overwritten: tuple[str, ...]
+    readers: LinearReaders | None
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
@@ -67,7 +70,7 @@ class ResidualAdd(Fusion):
         elif overwritten is None:
             reason = f"{add} overwrites a tensor that other code may hold"
         elif not (reason := crossing.reason):
-            fusion = cls(node, norm, crossing.layers, overwritten)
+            fusion = cls(node, norm, crossing.layers, overwritten, LinearReaders.of(node, scope))
             return Finding(None, fusion, child=norm, note=_NOTE) if formula else Finding("rms_norm", fusion)
         return Finding(None, reason=reason, child=norm, note=_NOTE) if formula else None
 
@@ -87,7 +90,7 @@ class ResidualAdd(Fusion):
         patch.replace(self.node, f"{patch.name(take)}(CALLEE, ARG0, {made}, {made} := None)")
 
     def _add_and_norm(self) -> Callable[..., Any]:
-        name, crossed, overwritten = self.norm, self.crossed, self.overwritten
+        name, crossed, overwritten, readers = self.norm, self.crossed, self.overwritten, self.readers
         function, formula = (None, None) if isinstance(name, str) else (name.function, name.norm)
         is_torchs, in_place = self.node.args[0].value.guard(), self.node.args[0].in_place
 
@@ -107,6 +110,8 @@ class ResidualAdd(Fusion):
                     dtype = other = torch.float32  # What any two of them promote to.
                 if other == dtype and not isinstance(found := norm_arguments(layer, norm, left, dtype), str):
                     count_call(module if formula else layer, "rms_norm", left)
+                    if readers and (cast := readers.dtype(module, left if left.dtype is dtype else right)):
+                        return layer, *cast_add_rms_norm(right, left, *found[:2], norm.offset, found[2], cast)
                     both = ops.add_rms_norm(right, left, *found[:2], offset=norm.offset, casting=found[2])
                     return layer, *both
             if formula:
@@ -123,6 +128,7 @@ class ResidualFork(Fusion):
     norm: str
     is_single_call: bool  # Of torch's, which is the cheapest for a small input.
     read: ast.expr  # The first read of the input that the norm or a later user gets. The norm moves there.
+    readers: LinearReaders | None
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
@@ -141,12 +147,12 @@ class ResidualFork(Fusion):
         early = (each for each in operands if not any(between(scope, reads[each], node)))
         read = min(early, key=lambda each: (reads[each], each is node.operands[0]), default=node.operands[0])
         is_single_call = scope.formulas[scope.resolve(node.callee)].single_call is not None
-        fusion = cls(node, norm, is_single_call, read)
+        fusion = cls(node, norm, is_single_call, read, LinearReaders.of(node, scope))
         return Finding(None, fusion, child=norm, note="fused with the residual's gradient")
 
     def rewrite(self, patch: Patch) -> None:
         made, node = patch.variable(), self.node
-        fork = f"{patch.name(_fork)}(MODULE, {self.norm!r}, ORIGINAL)"
+        fork = f"{patch.name(_fork)}(MODULE, {self.norm!r}, ORIGINAL, {patch.name(self.readers)})"
         if self.is_single_call:
             fork += f" if {patch.name(is_grad_enabled)}() else None"
         stream = f"{made}[2]"
@@ -161,7 +167,7 @@ def only_reads(user: Node, value: Node) -> bool:
     return user.op in (*ARITHMETIC, *METADATA) and not writes
 
 
-def _fork(module: Any, name: str, x: Any) -> tuple[Any, Tensor, Tensor] | None:
+def _fork(module: Any, name: str, x: Any, readers: LinearReaders | None) -> tuple[Any, Tensor, Tensor] | None:
     """The norm, its result, and what to use in place of `x` from here on."""
     if is_compiling() or type(x) is not Tensor or ((trains := is_grad_enabled()) and not x.requires_grad):
         return None
@@ -185,4 +191,5 @@ def _fork(module: Any, name: str, x: Any) -> tuple[Any, Tensor, Tensor] | None:
     if not fits or isinstance(found := norm_arguments(layer, norm, x, x.dtype), str):
         return None
     count_call(layer, "rms_norm")
-    return layer, *rms_norm_and_input(x, found[0], (found[1], norm.offset, found[2]))
+    cast = readers.dtype(module, x) if readers else None
+    return layer, *rms_norm_and_input(x, found[0], (found[1], norm.offset, found[2]), cast)

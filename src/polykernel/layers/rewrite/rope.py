@@ -12,12 +12,14 @@ from torch.compiler import is_compiling
 
 from ... import ops
 from ...ops.rope import rope_one
+from ...ops.rope.operators import cast_rope
 from ...recognize import Rope, Unrecognized, rotate, standard_table
 from ...recognize.rotation import unpacked
 from ..built_in import is_unchanged
 from ..calls import count_call, count_fallback, is_ordinary, replayed
 from ..marks import function_behind
 from ..overwritten import saving_copies
+from .autocast import AttentionReader, may_cast, sdpa_dtype
 from .effects import has_hooks_inside
 from .expressions import as_rotation
 from .fusion import Finding, Fusion, Scope
@@ -43,6 +45,7 @@ class RopeCall(Fusion):
     function: Any
     rope: Rope
     is_nested: bool = False  # Each call then makes the function anew, from the same code.
+    reader: AttentionReader | None = None
 
     @classmethod
     def match(cls, node: Node, scope: Scope) -> Finding | None:
@@ -57,6 +60,8 @@ class RopeCall(Fusion):
         if isinstance(found, Rope):
             mapped = function if found.is_standard() and not any(names.values()) else None
             fusion = cls(node, callee, found, nested is not None)
+            if fusion.is_plain and len(node.args) == 4:
+                fusion = replace(fusion, reader=AttentionReader.of(node, scope))
             return Finding("rope", fusion, function=mapped, why_not_mapped=_UNUSUAL)
         name = ast.unparse(node.syntax.func).rpartition(".")[
             2
@@ -72,7 +77,12 @@ class RopeCall(Fusion):
 
     def rewrite(self, patch: Patch, rotation: Callable[..., Any] | None = None) -> None:
         tensors = ", ".join(f"ARG{index}" for index in _arguments(self.node)[0] if index >= 0)
-        patch.replace(self.node, f"{patch.name(rotation or self.rotation())}(MODULE, CALLEE, {tensors})")
+        call, parts = f"{patch.name(rotation or self.rotation())}(MODULE, CALLEE, {tensors}", {}
+        if self.reader is not None:
+            tests = [*(f"{name} is None" for name in self.reader.unset), f"{patch.name(may_cast)}()"]
+            call += f", attention=LOOKUP if {' and '.join(tests)} else None"
+            parts = {"LOOKUP": self.reader.lookup}
+        patch.replace(self.node, f"{call})", **parts)
 
     @property
     def is_plain(self) -> bool:
@@ -81,7 +91,7 @@ class RopeCall(Fusion):
         return rope.is_standard() and not (any(names) or rope.keeps_dtype or rope.contiguous)
 
     def rotation(self) -> Callable[..., Any]:
-        """`rotate(module, callee, *tensors)`."""
+        """`rotate(module, callee, *tensors)`. Under autocast it may get the `attention` that comes next."""
         expected, rope, (places, extra, options) = self.function, self.rope, _arguments(self.node)
         names: list[Any] = list(places.values())
         names = names[names.count(None) :]
@@ -90,7 +100,7 @@ class RopeCall(Fusion):
         # One autograd node rotates both. If only one reaches the loss, the other's hooks get None.
         joins = mapped is None and rope.rotated == 2
 
-        def rotation(module: Any, callee: Any, *tensors: Any) -> Any:
+        def rotation(module: Any, callee: Any, *tensors: Any, attention: Any = None) -> Any:
             kind = "rope" if mapped is None or is_compiling() else _mapped_kind(module, label)
             reason = None if (is_nested or callee is expected) and is_unchanged(None, rope) else _CHANGED
             if is_grad_enabled():
@@ -104,6 +114,8 @@ class RopeCall(Fusion):
             elif is_plain:
                 if len(tensors) == 4 and (heads_axis := heads_axis_of(rope, *tensors)) is not None:
                     count_call(module, kind, tensors[0])
+                    if attention and (cast := sdpa_dtype(module, attention, tensors[0], tensors[2])):
+                        return cast_rope(*tensors, heads_axis, rope.interleaved, cast)  # type: ignore[call-arg]
                     return ops.rope(*tensors, unsqueeze_dim=heads_axis, interleaved=rope.interleaved)
             elif (found := fitting(forms, tensors)) is not None:
                 count_call(module, kind, tensors[0])

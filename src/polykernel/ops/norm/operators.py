@@ -1,6 +1,7 @@
 """rms_norm, add_rms_norm and layer_norm: three signatures over one forward and one backward."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -111,6 +112,29 @@ def _(
     return Derivative(backward, (total, weight), () if needs_x or needs_residual else (total,))
 
 
+def _cast_reference(*args: Any) -> tuple[Tensor, Tensor]:
+    normed, total = reference.add_rms_norm(*args[:-1])
+    return normed.to(args[-1]), total
+
+
+@operator(reference=_cast_reference, behind_one_output=["weight"])
+def cast_add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    casting: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """With an fp32 norm rounded to `dtype`, as autocast would round it next."""
+    total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    out = x.new_empty(x.shape, dtype=dtype)
+    _forward(rms_formula(eps, offset, casting), x, residual, weight, None, out, total)
+    return out, total
+
+
+cast_add_rms_norm.extends(add_rms_norm)
 _add_rms_norm_backward = operator("add_rms_norm_backward", reference=_rms_gradients_reference)(
     rms_norm_backward.function
 )

@@ -6,6 +6,7 @@ and no more memory is held. A copy on write would take far more of the host's ti
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._compat.unused_outputs import pass_over_unused
@@ -19,21 +20,26 @@ from .operators import plan_forward, rms_dtype, rms_formula, rms_norm_backward
 Options = tuple[float, float, str]  # eps, the offset and the casting.
 
 
-def rms_norm_and_input(x: Tensor, weight: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
-    """The norm and a view of `x`. For eager calls on plain tensors that a kernel serves."""
-    view, normed, _ = _apply(x, weight, options)
+def rms_norm_and_input(
+    x: Tensor, weight: Tensor | None, options: Options, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """The norm, cast to any `dtype`, and a view of `x`. For eager calls on plain tensors with a kernel."""
+    view, normed, _ = _apply(x, weight, options, dtype)
     return normed, following_writes(view)
 
 
 @planned
-def _norm_and_copy(plan: Plan, x: Buffer, weight: Buffer | None, options: Options) -> list[Buffer]:
-    normed, copy = plan.empty(x.shape, rms_dtype(x.dtype, weight, options[2])), plan.empty(x.shape, x.dtype)
+def _norm_and_copy(
+    plan: Plan, x: Buffer, weight: Buffer | None, options: Options, dtype: Any
+) -> list[Buffer]:
+    normed = plan.empty(x.shape, dtype or rms_dtype(x.dtype, weight, options[2]))
+    copy = plan.empty(x.shape, x.dtype)
     plan_forward(plan, rms_formula(*options), x, None, weight, None, normed, copy)
     return [normed, copy]
 
 
-def _forward(ctx: Any, x: Tensor, weight: Tensor | None, options: Options) -> tuple[Tensor, ...]:
-    (normed, copy), ctx.options = _norm_and_copy(x, weight, options), options
+def _forward(ctx: Any, x: Tensor, weight: Tensor | None, options: Options, dtype: Any) -> tuple[Tensor, ...]:
+    (normed, copy), ctx.options = _norm_and_copy(x, weight, options, dtype), options
     ctx.save_for_backward(copy, weight)
     ctx.set_materialize_grads(False)
     return x, normed, copy  # As an output, the copy has a graph for second derivatives.
@@ -45,9 +51,9 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         passed = d_copy if passed is None else passed + d_copy
     if grad is None:
         pass_over_unused(ctx, [passed], needs)
-        return passed, None, None
+        return passed, None, None, None
     gradients = rms_norm_backward(grad, passed, *ctx.saved_tensors, None, *needs, False, *ctx.options)
-    return *spread(gradients, needs), None
+    return *spread(gradients, needs), None, None
 
 
 _apply = autograd_function("rms_norm_and_input", _forward, _backward)

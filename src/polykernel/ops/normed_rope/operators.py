@@ -11,7 +11,15 @@ from .._op import Derivative, Gradients, Needs, operator
 from .._plans import planned
 from ..norm.operators import check_rms_norm, rms_dtype, rms_formula
 from ..rope.layout import Turn
-from ..rope.operators import Pair, check_rope, constants, empty_heads, has_same_tokens, is_swapped
+from ..rope.operators import (
+    Pair,
+    check_rope,
+    constants,
+    empty_heads,
+    empty_result,
+    has_same_tokens,
+    is_swapped,
+)
 from . import reference
 from .layout import NormedRope, Options, Side
 
@@ -34,12 +42,16 @@ def _reference(of: Operands, options: Options) -> Pair:
 
 @operator(reference=_reference, behind_one_output=["q", "k"])
 def rms_norm_rope(of: Operands, options: Options) -> Pair:
-    def empty(x: Tensor, weight: Tensor) -> Tensor:
-        dtype = torch.promote_types(rms_dtype(x.dtype, weight, options.casting), tables)
-        return empty_heads(x, is_swapped(x) and of.cos.shape[-1] == x.shape[-1], dtype)
-
     tables = torch.promote_types(of.cos.dtype, of.sin.dtype)
-    q, k = empty(of.q, of.q_weight), empty(of.k, of.k_weight)
+    normed = (
+        rms_dtype(of.q.dtype, of.q_weight, options.casting),
+        rms_dtype(of.k.dtype, of.k_weight, options.casting),
+    )
+    return _forward(of, options, *(torch.promote_types(each, tables) for each in normed))
+
+
+def _forward(of: Operands, options: Options, q_dtype: torch.dtype, k_dtype: torch.dtype) -> Pair:
+    q, k = empty_result(of.q, of.cos, q_dtype), empty_result(of.k, of.cos, k_dtype)
     _launch([(of.q, of.q_weight, q, None, None), (of.k, of.k_weight, k, None, None)], of.cos, of.sin, options)
     return q, k
 
@@ -78,6 +90,20 @@ def _(needs: Needs, result: Pair, of: Operands, options: Options) -> Derivative:
 
     varies = needs_q or needs_q_weight, needs_k or needs_k_weight
     return Derivative(backward, of, () if needs_cos or needs_sin else constants(result, *varies))
+
+
+def _cast_reference(of: Operands, options: Options, dtype: torch.dtype) -> Pair:
+    q, k = _reference(of, options)
+    return q.to(dtype), k.to(dtype)
+
+
+@operator(reference=_cast_reference, behind_one_output=["q", "k"])
+def cast_rms_norm_rope(of: Operands, options: Options, dtype: torch.dtype) -> Pair:
+    """With fp32 results rounded to `dtype`, as autocast would round them next."""
+    return _forward(of, options, dtype, dtype)
+
+
+cast_rms_norm_rope.extends(rms_norm_rope)
 
 
 def _pull_back(of: Operands, options: Options, needs: Needs, *grads: Tensor | None) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,11 +28,7 @@ def _head_axes(
 @operator(reference=reference.rope, shards=Shards(2, _head_axes), behind_one_output=["q", "k"])
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool) -> Pair:
     dtype = torch.promote_types(cos.dtype, sin.dtype)
-    # As in eager code: a whole rotation keeps its input's order, and a partial one is concatenated.
-    new_q, new_k = (
-        empty_heads(x, is_swapped(x) and cos.shape[-1] == x.shape[-1], torch.promote_types(x.dtype, dtype))
-        for x in (q, k)
-    )
+    new_q, new_k = (empty_result(x, cos, torch.promote_types(x.dtype, dtype)) for x in (q, k))
     launch_rotation([q, k, cos, sin], [new_q, new_k], Turn(unsqueeze_dim, interleaved))
     return new_q, new_k
 
@@ -110,6 +107,24 @@ def _(
     return Derivative(backward, (cos, sin), constants(result, needs_q, needs_k))
 
 
+def _cast_reference(*args: Any) -> Pair:
+    q, k = reference.rope(*args[:-1])
+    return q.to(args[-1]), k.to(args[-1])
+
+
+@operator(reference=_cast_reference, behind_one_output=["q", "k"])
+def cast_rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, dtype: torch.dtype
+) -> Pair:
+    """With fp32 results rounded to `dtype`, as autocast would round them next."""
+    new_q, new_k = empty_result(q, cos, dtype), empty_result(k, cos, dtype)
+    launch_rotation([q, k, cos, sin], [new_q, new_k], Turn(unsqueeze_dim, interleaved))
+    return new_q, new_k
+
+
+cast_rope.extends(rope)
+
+
 def _transposed_reference(
     grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor, axis: int, interleaved: bool, *_: object
 ) -> list[Tensor]:
@@ -150,6 +165,11 @@ def is_swapped(x: Tensor) -> bool:
     """Whether `x` is a transpose of its two middle axes, as attention's queries and keys are."""
     strides = x.stride()
     return len(strides) > 2 and bool(0 < strides[-3] < strides[-2])
+
+
+def empty_result(x: Tensor, cos: Tensor, dtype: torch.dtype) -> Tensor:
+    """As in eager code: a whole rotation keeps its input's order, and a partial one is concatenated."""
+    return empty_heads(x, is_swapped(x) and cos.shape[-1] == x.shape[-1], dtype)
 
 
 def empty_heads(like: Tensor, swapped: bool, dtype: torch.dtype) -> Tensor:
