@@ -21,9 +21,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import lora
+import steps
 import torch
+import with_unsloth
 from models import EXPERT_FIELDS, FIELDS, MODELS
+from steps import DEVICE, LLAMA_1B, LLAMA_8B, QWEN, TINY_SHAPE, Result, attempt
 from transformers import AutoConfig, CompileConfig
 
 import polykernel
@@ -52,44 +54,42 @@ class Job:
 
 
 JOBS = {
-    "1b": Job(lora.LLAMA_1B, contenders=CONTENDERS),
-    "1b-sampling": Job(lora.LLAMA_1B, samples=True),
-    "1b-lora": Job(lora.LLAMA_1B, has_adapter=True),
-    "1b-batch": Job(lora.LLAMA_1B, rows=8),
-    "1b-long": Job(lora.LLAMA_1B, prompt=4096),
-    "8b": Job(lora.LLAMA_8B),
-    "8b-batch": Job(lora.LLAMA_8B, rows=8),
-    "8b-long": Job(lora.LLAMA_8B, prompt=4096),
-    "qlora": Job(lora.LLAMA_8B, has_adapter=True, contenders=(OURS, EAGER)),
+    "1b": Job(LLAMA_1B, contenders=CONTENDERS),
+    "1b-sampling": Job(LLAMA_1B, samples=True),
+    "1b-lora": Job(LLAMA_1B, has_adapter=True),
+    "1b-batch": Job(LLAMA_1B, rows=8),
+    "1b-long": Job(LLAMA_1B, prompt=4096),
+    "8b": Job(LLAMA_8B),
+    "8b-batch": Job(LLAMA_8B, rows=8),
+    "8b-long": Job(LLAMA_8B, prompt=4096),
+    "qlora": Job(LLAMA_8B, has_adapter=True, contenders=(OURS, EAGER)),
     "experts": Job(EXPERTS, contenders=(OURS, EAGER)),
-    GRPO: Job(lora.QWEN, contenders=(OURS, EAGER)),
+    GRPO: Job(QWEN, contenders=(OURS, EAGER)),
 }
 
 
 def build(name: str, tiny: bool) -> Any:
     if name != EXPERTS:
-        return lora.build(name, tiny)
+        return steps.build(name, tiny)
     values = dict(zip(FIELDS + EXPERT_FIELDS, MODELS[f"{EXPERTS}, 4 layers"][1], strict=True))
-    values |= dict(zip(FIELDS[1:], lora.TINY_SHAPE, strict=False)) if tiny else {"num_hidden_layers": 48}
-    return random_model(AutoConfig.for_model(**values), lora.DEVICE, torch.bfloat16)
+    values |= dict(zip(FIELDS[1:], TINY_SHAPE, strict=False)) if tiny else {"num_hidden_layers": 48}
+    return random_model(AutoConfig.for_model(**values), DEVICE, torch.bfloat16)
 
 
 def seconds_of(call: Callable[[], object], repeats: int = 1) -> float:
-    return statistics.median(wall_seconds(call, 1, lora.DEVICE) for _ in range(repeats))
+    return statistics.median(wall_seconds(call, 1, DEVICE) for _ in range(repeats))
 
 
 def copy_rate() -> float:
-    source = torch.empty(
-        2**30 if lora.DEVICE.type == "cuda" else 2**20, dtype=torch.uint8, device=lora.DEVICE
-    )
+    source = torch.empty(2**30 if DEVICE.type == "cuda" else 2**20, dtype=torch.uint8, device=DEVICE)
     target = source.clone()
     return 40 * source.nbytes / seconds_of(lambda: [target.copy_(source) for _ in range(20)], 3)
 
 
-def measure(model: Any, job: Job, contender: str, rate: float) -> lora.Result:
+def measure(model: Any, job: Job, contender: str, rate: float) -> Result:
     model = (polykernel.kernelize(model) if contender in (OURS, BOTH, STATIC) else model).eval()
     torch.compiler.reset()
-    tokens = torch.randint(model.config.vocab_size, (job.rows, job.prompt), device=lora.DEVICE)
+    tokens = torch.randint(model.config.vocab_size, (job.rows, job.prompt), device=DEVICE)
     options = SAMPLING if job.samples else {"do_sample": False}
     options = options | ({"cache_implementation": "static"} if contender in (COMPILE, BOTH, STATIC) else {})
     options |= {"compile_config": CompileConfig()} if contender in (COMPILE, BOTH) else {}
@@ -114,18 +114,18 @@ def measure(model: Any, job: Job, contender: str, rate: float) -> lora.Result:
     }
 
 
-def outcome_of(model: Any) -> lora.Result:
+def outcome_of(model: Any) -> Result:
     return {
         "replayed": sum(each.calls for each in polykernel.report(model).replaced if each.kind == "decoding")
     }
 
 
-def grpo_step(model: Any, contender: str, tiny: bool) -> lora.Result:
+def grpo_step(model: Any, contender: str, tiny: bool) -> Result:
     """The median step after the first. No completion ends early."""
     import finetuning
     import trl
 
-    tokenizer, rows = lora.byte_tokenizer(), finetuning.Dataset.from_dict({"prompt": ["x" * 32] * 16})
+    tokenizer, rows = with_unsloth.byte_tokenizer(), finetuning.Dataset.from_dict({"prompt": ["x" * 32] * 16})
     with tempfile.TemporaryDirectory() as folder:
         length = 20 if tiny else GRPO_TOKENS
         config = trl.GRPOConfig(
@@ -159,12 +159,12 @@ def main() -> None:
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--tiny", action="store_true", help="try the script on tiny models, with or without a GPU")
     options, rate = parser.parse_args(), copy_rate()
-    found: dict[str, Any] = {"system": asdict(describe_system(lora.DEVICE)), "copy_rate": rate}
+    found: dict[str, Any] = {"system": asdict(describe_system(DEVICE)), "copy_rate": rate}
     built = base = None
     for name in options.jobs:
         if (wanted := ((job := JOBS[name]).model, name == "qlora")) != built:
             base = None
-            release_memory(lora.DEVICE)
+            release_memory(DEVICE)
             built, base = wanted, build(job.model, options.tiny)
             base = quantized(base) if name == "qlora" else base
         for contender in (each for each in job.contenders if each in options.contenders):
@@ -175,7 +175,7 @@ def main() -> None:
                 if name == GRPO
                 else partial(measure, model, job, contender, rate)
             )
-            result = found.setdefault(name, {})[contender] = lora.attempt(run)
+            result = found.setdefault(name, {})[contender] = attempt(run)
             shown = (f"{key} {x:.4g}" if type(x) is float else f"{key} {x}" for key, x in result.items())
             print(f"{name:<10}{contender:<12}{', '.join(shown)}", flush=True)
             options.output.write_text(json.dumps(found, indent=1), encoding="utf-8")

@@ -24,14 +24,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import lora
 import torch
 import trl
+import with_unsloth
 from datasets import Dataset, disable_progress_bars
 from peft import LoraConfig
+from steps import DEVICE, GIB, LLAMA_8B, Record, Result, attempt, build
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 import polykernel
+from polykernel.measure.compare.jobs import LORA
 from polykernel.measure.compare.lengths import CHAT_MEAN, CHAT_SIGMA
 from polykernel.measure.compare.lora import ALPHA, RANK
 from polykernel.measure.compare.models import copy_sharing_weights
@@ -43,7 +45,7 @@ from polykernel.measure.timing import OURS
 STOCK, SFT, DPO = "trl", "sft", "dpo"
 STEPS = {SFT: 52, DPO: 10}
 WARM_UP_STEPS, BATCH, LONGEST = 12, 8, 1024  # The last two are TRL's.
-QUIET = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": lora.DEVICE.type == "cpu"}
+QUIET = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": DEVICE.type == "cpu"}
 
 
 def rows_for(job: str, steps: int) -> Dataset:
@@ -69,7 +71,7 @@ class Clock(TrainerCallback):
         self.marks: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if lora.DEVICE.type == "cuda":
+        if DEVICE.type == "cuda":
             torch.cuda.synchronize()
         self.marks.append(time.perf_counter())
 
@@ -89,7 +91,7 @@ def trainer_of(job: str, model: Any, tokenizer: Any, rows: Dataset, folder: str,
     return trainer
 
 
-def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) -> lora.Result:
+def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) -> Result:
     rows = rows_for(job, WARM_UP_STEPS + steps)
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainer_of(
@@ -105,7 +107,7 @@ def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) ->
             train_sampling_strategy="sequential",
         )
         trainer.add_callback(clock := Clock())
-        if lora.DEVICE.type == "cuda":
+        if DEVICE.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         begin = time.perf_counter()
         loss = (polykernel.kernelize(trainer) if contender == OURS else trainer).train().training_loss
@@ -121,8 +123,8 @@ def measure(job: str, model: Any, tokenizer: Any, contender: str, steps: int) ->
         "tokens_per_second": tokens / seconds,
         "ms": 1e3 * seconds / steps,
         "train_seconds": clock.marks[-1] - begin,
-        "peak_gib": torch.cuda.max_memory_allocated() / lora.GIB,
-        "reserved_gib": torch.cuda.max_memory_reserved() / lora.GIB,
+        "peak_gib": torch.cuda.max_memory_allocated() / GIB,
+        "reserved_gib": torch.cuda.max_memory_reserved() / GIB,
         "first_loss": trainer.state.log_history[0]["loss"],
         "loss": loss,
         "trl": trl.__version__,
@@ -134,14 +136,14 @@ def serve_unsloth() -> None:
     """In Unsloth's process, which has the release of TRL that Unsloth allows."""
     folder, steps = json.loads(sys.stdin.readline())
     model, tokenizer = (
-        lora.load_with_unsloth(folder, lora.LORA, 2 * LONGEST, draws=False),
+        with_unsloth.load_with_unsloth(folder, LORA, 2 * LONGEST, draws=False),
         AutoTokenizer.from_pretrained(folder),
     )
-    result = lora.attempt(partial(measure, SFT, model, tokenizer, lora.UNSLOTH, steps[SFT]))
-    print(f"\n{lora.RESULT_MARK}{json.dumps([SFT, result])}", flush=True)
+    result = attempt(partial(measure, SFT, model, tokenizer, with_unsloth.UNSLOTH, steps[SFT]))
+    print(f"\n{with_unsloth.RESULT_MARK}{json.dumps([SFT, result])}", flush=True)
 
 
-def step_memory(path: str, contender: str) -> lora.Result:
+def step_memory(path: str, contender: str) -> Result:
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16),
         AutoTokenizer.from_pretrained(path),
@@ -154,7 +156,7 @@ def step_memory(path: str, contender: str) -> lora.Result:
         step, peaks = trainer.training_step, []
 
         def measured(*args: Any) -> Any:
-            peaks.append(peak_bytes(lambda: losses.append(step(*args)), lora.DEVICE))
+            peaks.append(peak_bytes(lambda: losses.append(step(*args)), DEVICE))
             return losses[-1]
 
         losses, trainer.training_step = [], measured
@@ -165,32 +167,34 @@ def step_memory(path: str, contender: str) -> lora.Result:
     return {"peak_mib": peaks[-1] / 2**20, **logged}
 
 
-def run_jobs(options: argparse.Namespace, record: lora.Record) -> None:
+def run_jobs(options: argparse.Namespace, record: Record) -> None:
     steps = {job: options.steps or STEPS[job] for job in options.jobs}
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(lora.scratch_folder()), "random")
-        if has_unsloth := lora.UNSLOTH in options.contenders and SFT in steps:
-            process = stack.enter_context(lora.unsloth_process(options.unsloth_path, Path(__file__).stem))
-        base, tokenizer = lora.build(lora.LLAMA_8B, options.tiny), lora.byte_tokenizer()
+        folder = Path(stack.enter_context(with_unsloth.scratch_folder()), "random")
+        if has_unsloth := with_unsloth.UNSLOTH in options.contenders and SFT in steps:
+            process = stack.enter_context(
+                with_unsloth.unsloth_process(options.unsloth_path, Path(__file__).stem)
+            )
+        base, tokenizer = build(LLAMA_8B, options.tiny), with_unsloth.byte_tokenizer()
         if has_unsloth:
-            lora.save_checkpoint(base, folder)
-        for job, contender in product(steps, (each for each in options.contenders if each != lora.UNSLOTH)):
+            with_unsloth.save_checkpoint(base, folder)
+        for job, contender in product(
+            steps, (each for each in options.contenders if each != with_unsloth.UNSLOTH)
+        ):
             record(
                 job,
                 contender,
-                lora.attempt(
-                    partial(measure, job, copy_sharing_weights(base), tokenizer, contender, steps[job])
-                ),
+                attempt(partial(measure, job, copy_sharing_weights(base), tokenizer, contender, steps[job])),
             )
         del base
-        release_memory(lora.DEVICE)
+        release_memory(DEVICE)
         if has_unsloth:
-            lora.run_unsloth(process, folder, {SFT: steps[SFT]}, record)
+            with_unsloth.run_unsloth(process, folder, {SFT: steps[SFT]}, record)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add, contenders = parser.add_argument, (OURS, STOCK, lora.UNSLOTH)
+    add, contenders = parser.add_argument, (OURS, STOCK, with_unsloth.UNSLOTH)
     add("output", type=Path, help="the JSON file to write")
     add("--jobs", nargs="+", choices=STEPS, default=[*STEPS])
     add("--contenders", nargs="+", choices=contenders, default=contenders)
@@ -198,10 +202,10 @@ def main() -> None:
     add("--memory", metavar="MODEL", help="measure one step's memory with this model instead")
     add("--unsloth-path", type=Path, help="a folder of packages that only Unsloth's process sees")
     add("--tiny", action="store_true", help="try the script on a tiny model, with or without a GPU")
-    options, found = parser.parse_args(), {"system": asdict(describe_system(lora.DEVICE))}
+    options, found = parser.parse_args(), {"system": asdict(describe_system(DEVICE))}
     disable_progress_bars()
 
-    def record(job: str, contender: str, result: lora.Result) -> None:
+    def record(job: str, contender: str, result: Result) -> None:
         found.setdefault(job, {})[contender] = result
         shown = (
             f"{name} {x:.5g}" if type(x) is float else f"{name} {x}"

@@ -3,7 +3,7 @@
     python benchmarks/fp8.py results.json       # "full" needs torchao, and "lora" peft
 
 "full" is forward and backward on 2 x 2,048 tokens, beside torchao's row-wise recipe with torch.compile.
-"lora" is the whole step of lora.py. "loss" trains a byte-level Llama of width 2,048 in bf16 for 500 steps on
+"lora" is the whole step of jobs.py. "loss" trains a byte-level Llama of width 2,048 in bf16 for 500 steps on
 Python's language reference, and gives the mean loss of the last 50 for each of three seeds.
 """
 
@@ -17,9 +17,10 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import lora
+import jobs
 import loss_curve
 import torch
+from steps import DEVICE, GIB, Result, attempt, batch_of, build, measure
 from transformers import AutoConfig
 
 import polykernel
@@ -31,7 +32,7 @@ from polykernel.measure.system import describe_system
 from polykernel.measure.timing import wall_seconds
 
 OURS = {"bf16": polykernel.kernelize, "fp8": partial(polykernel.kernelize, fp8=True)}
-JOB = lora.JOBS["lora"]
+JOB = jobs.JOBS["lora"]
 SMALL = {"vocab_size": 256, "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
 ROUNDS, STEPS, LAST_STEPS, SEEDS = 7, 500, 50, 3
 
@@ -43,10 +44,10 @@ def with_torchao(model: torch.nn.Module) -> Contender:
     return with_compile(model)
 
 
-def full() -> lora.Result:
-    base = lora.build(JOB.model)
+def full() -> Result:
+    base = build(JOB.model)
     tokens, copies = (
-        lora.random_tokens(base, JOB),
+        batch_of(base, JOB).tokens,
         lambda: copy_sharing_weights(base).requires_grad_().train(),
     )
     contenders = {name: Contender(change(copies())) for name, change in OURS.items()}
@@ -59,31 +60,26 @@ def full() -> lora.Result:
         return loss.item()
 
     calls: dict[str, Callable[[], float]] = {name: partial(both_ways, x) for name, x in contenders.items()}
-    found = {
-        name: {"loss": call(), "gib": peak_bytes(call, lora.DEVICE) / lora.GIB}
-        for name, call in calls.items()
-    }
-    rounds = [[wall_seconds(call, 1, lora.DEVICE) for call in calls.values()] for _ in range(ROUNDS)]
+    found = {name: {"loss": call(), "gib": peak_bytes(call, DEVICE) / GIB} for name, call in calls.items()}
+    rounds = [[wall_seconds(call, 1, DEVICE) for call in calls.values()] for _ in range(ROUNDS)]
     for name, times in zip(calls, zip(*rounds, strict=True), strict=True):
         found[name]["ms"] = 1e3 * statistics.median(times)
     return found
 
 
-def adapted() -> lora.Result:
-    base, job = lora.build(JOB.model), replace(JOB, steps=ROUNDS)
-    return {
-        name: lora.measure(each(with_lora(copy_sharing_weights(base))), job) for name, each in OURS.items()
-    }
+def adapted() -> Result:
+    base, job = build(JOB.model), replace(JOB, steps=ROUNDS)
+    return {name: measure(each(with_lora(copy_sharing_weights(base))), job) for name, each in OURS.items()}
 
 
-def loss() -> lora.Result:
+def loss() -> Result:
     windows = torch.tensor([*"\n".join(topics.values()).encode()]).unfold(0, 256, 1)
     config, found = AutoConfig.for_model("llama", **SMALL, num_hidden_layers=2), {name: [] for name in OURS}
     for seed in range(SEEDS):
-        start = random_model(config, lora.DEVICE, torch.bfloat16).requires_grad_()
+        start = random_model(config, DEVICE, torch.bfloat16).requires_grad_()
         torch.manual_seed(seed)
         start.apply(lambda each: isinstance(each, torch.nn.Linear) and each.weight.data.normal_(0, 0.02))
-        batches = windows[torch.randint(len(windows), (STEPS, 16))].to(lora.DEVICE)
+        batches = windows[torch.randint(len(windows), (STEPS, 16))].to(DEVICE)
         for name, change in OURS.items():
             curve = loss_curve.loss_curve(change(copy.deepcopy(start)), batches, 3e-4, autocast=False)
             found[name].append(curve[-LAST_STEPS:].mean().item())
@@ -98,13 +94,13 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
     options = parser.parse_args()
-    if lora.DEVICE.type != "cuda":
+    if DEVICE.type != "cuda":
         parser.error("this needs an NVIDIA GPU")
     if not options.output.parent.is_dir():
         parser.error(f"there is no folder {options.output.parent}")
-    found = {"system": asdict(describe_system(lora.DEVICE))}
+    found = {"system": asdict(describe_system(DEVICE))}
     for name in options.jobs:
-        found[name] = lora.attempt(JOBS[name])
+        found[name] = attempt(JOBS[name])
         print(name, json.dumps(found[name]), flush=True)
         options.output.write_text(json.dumps(found, indent=1), encoding="utf-8")
 

@@ -3,7 +3,7 @@
     python benchmarks/hybrids.py results.json       # "delta" needs fla-core
     python benchmarks/hybrids.py results.json --jobs layer
 
-"step" is a whole bf16 step of 4 x 2,048 tokens with random weights, as in lora.py. transformers uses fla's
+"step" is a whole bf16 step of 4 x 2,048 tokens with random weights, as in jobs.py. transformers uses fla's
 kernels for "eager" if they are installed. "delta" is the operator's forward and backward beside fla's.
 "layer" is forward and backward of a layer with linear attention, on 1,024 tokens in fp32.
 """
@@ -17,11 +17,13 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import lora
+import steps
 import torch
+from steps import DEVICE, TINY_LENGTH, Job, Result, attempt, batch_of, make_step
 from transformers import AutoConfig
 
 import polykernel
+from polykernel.measure.compare.jobs import FULL
 from polykernel.measure.compare.models import copy_sharing_weights, random_model
 from polykernel.measure.system import describe_system
 from polykernel.measure.timing import EAGER, OURS, wall_seconds
@@ -38,7 +40,7 @@ def config_of(tiny: bool, **changes: int) -> AutoConfig:
     return AutoConfig.for_model("qwen3_5_text", **values, tie_word_embeddings=True)
 
 
-def in_turns(calls: dict[str, Callable[[], object]], repeats: int, device: torch.device) -> lora.Result:
+def in_turns(calls: dict[str, Callable[[], object]], repeats: int, device: torch.device) -> Result:
     """Each one's median in ms, after a round that warms up."""
     rounds = [[wall_seconds(call, repeats, device) for call in calls.values()] for _ in range(ROUNDS + 1)]
     times = zip(calls, zip(*rounds[1:], strict=True), strict=True)
@@ -48,26 +50,24 @@ def in_turns(calls: dict[str, Callable[[], object]], repeats: int, device: torch
 def kernels_ms(call: Callable[[], object], repeats: int) -> float:
     """Without the time in which the GPU waits for the host."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        wall_seconds(call, repeats, lora.DEVICE)
+        wall_seconds(call, repeats, DEVICE)
     return sum(each.self_device_time_total for each in profile.key_averages()) / repeats / 1e3
 
 
-def step(tiny: bool) -> lora.Result:
-    base = random_model(config_of(tiny), lora.DEVICE, torch.bfloat16)
-    job = lora.Job("Qwen3.5 2B", lora.FULL, 4, lora.TINY_LENGTH if tiny else 2048, 1 if tiny else 7)
+def step(tiny: bool) -> Result:
+    base = random_model(config_of(tiny), DEVICE, torch.bfloat16)
+    job = Job("Qwen3.5 2B", FULL, 4, TINY_LENGTH if tiny else 2048, 1 if tiny else 7)
 
-    def measure(change: Callable[..., torch.nn.Module]) -> lora.Result:
+    def measure(change: Callable[..., torch.nn.Module]) -> Result:
         model = change(copy_sharing_weights(base).requires_grad_())
-        first = wall_seconds(
-            partial(lora.make_step(model, job), lora.random_tokens(model, job)), 1, lora.DEVICE
-        )
-        return lora.measure(model, job) | {"first_seconds": first}
+        first = wall_seconds(partial(make_step(model, job), batch_of(model, job)), 1, DEVICE)
+        return steps.measure(model, job) | {"first_seconds": first}
 
     changes = {OURS: polykernel.kernelize, EAGER: lambda model: model}
-    return {name: lora.attempt(partial(measure, change)) for name, change in changes.items()}
+    return {name: attempt(partial(measure, change)) for name, change in changes.items()}
 
 
-def delta(tiny: bool) -> lora.Result:
+def delta(tiny: bool) -> Result:
     rules = {OURS: partial(polykernel.ops.gated_delta_rule, normalize_qk=True)}
     if not tiny:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
@@ -77,25 +77,23 @@ def delta(tiny: bool) -> lora.Result:
     def both_ways(rule: Callable[..., tuple[torch.Tensor, ...]], *inputs: torch.Tensor) -> None:
         torch.autograd.grad(rule(*inputs)[0], inputs, inputs[2])
 
-    found, shapes, draw = {}, {}, partial(torch.randn, device=lora.DEVICE, dtype=torch.bfloat16)
-    for rows, length, key_heads, heads in [(1, lora.TINY_LENGTH, 1, 2)] if tiny else DELTA_SHAPES:
+    found, shapes, draw = {}, {}, partial(torch.randn, device=DEVICE, dtype=torch.bfloat16)
+    for rows, length, key_heads, heads in [(1, TINY_LENGTH, 1, 2)] if tiny else DELTA_SHAPES:
         q, k, v = (draw(rows, length, each, 128) for each in (key_heads, key_heads, heads))
         g, beta = -draw(rows, length, heads).float().sigmoid(), draw(rows, length, heads).sigmoid()
         inputs = [each.requires_grad_() for each in (q, k, v, g, beta)]
         calls = {name: partial(both_ways, rule, *inputs) for name, rule in rules.items()}
         name = f"{rows} x {length}, {key_heads} and {heads} heads"
-        found[name], shapes[name] = in_turns(calls, 20, lora.DEVICE), calls
-    for name, calls in (
-        shapes.items() if lora.DEVICE.type == "cuda" else ()
-    ):  # The profiler slows later calls.
+        found[name], shapes[name] = in_turns(calls, 20, DEVICE), calls
+    for name, calls in shapes.items() if DEVICE.type == "cuda" else ():  # The profiler slows later calls.
         found[name] |= {f"{rule}'s kernels": kernels_ms(call, 20) for rule, call in calls.items()}
     return found
 
 
-def layer(tiny: bool) -> lora.Result:
+def layer(tiny: bool) -> Result:
     config = config_of(tiny, vocab_size=512, num_hidden_layers=1)
     eager = random_model(config, CPU, torch.float32).model.layers[0].requires_grad_().train()
-    x = torch.randn(1, lora.TINY_LENGTH if tiny else 1024, config.hidden_size, requires_grad=True)
+    x = torch.randn(1, TINY_LENGTH if tiny else 1024, config.hidden_size, requires_grad=True)
 
     def both_ways(layer: torch.nn.Module) -> None:
         torch.autograd.grad(layer(x, position_embeddings=None), [x, *layer.parameters()], x)
@@ -113,11 +111,11 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
     parser.add_argument("--tiny", action="store_true", help="try the script on a tiny model, without fla")
     options = parser.parse_args()
-    if lora.DEVICE.type != "cuda" and not options.tiny and options.jobs != ["layer"]:
+    if DEVICE.type != "cuda" and not options.tiny and options.jobs != ["layer"]:
         parser.error("only --jobs layer runs without an NVIDIA GPU")
     if not options.output.parent.is_dir():
         parser.error(f"there is no folder {options.output.parent}")
-    found = {"system": asdict(describe_system(lora.DEVICE))}
+    found = {"system": asdict(describe_system(DEVICE))}
     for name in options.jobs:
         found[name] = JOBS[name](options.tiny)
         print(name, json.dumps(found[name]), flush=True)

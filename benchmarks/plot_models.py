@@ -46,14 +46,15 @@ def draw(results: dict[str, Any]) -> Figure:
     return figure
 
 
+def save(figure: Figure, path: Path) -> None:
+    """Text stays text, and the same results give the same file."""
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "polykernel"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("output", type=Path, help="a .svg, .png or .pdf file")
     options = parser.parse_args()
-    # Text stays text, and the same results give the same file.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "polykernel"}):
-        undated = {"Date": None, "Creator": None} if options.output.suffix == ".svg" else None
-        draw(json.loads(options.results.read_text(encoding="utf-8-sig"))).savefig(
-            options.output, metadata=undated
-        )
+    save(draw(json.loads(options.results.read_bytes())), options.output)

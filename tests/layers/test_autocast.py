@@ -11,6 +11,7 @@ from torch import nn
 
 import polykernel
 from polykernel.layers.rewrite import normed_rope, residual, rope
+from polykernel.measure.compare.lora import quantized
 from polykernel.ops.norm.operators import add_rms_norm, cast_add_rms_norm
 from polykernel.ops.norm.residual import rms_norm_and_input
 from polykernel.ops.normed_rope.operators import Operands, Options, cast_rms_norm_rope, rms_norm_rope
@@ -26,7 +27,9 @@ def casts(monkeypatch):
     counts = Counter()
 
     def count(owner, attribute, name):
-        def call(*args, function=getattr(owner, attribute)):
+        function = getattr(owner, attribute)
+
+        def call(*args):
             counts.update([name] * (args[-1] is not None))
             return function(*args)
 
@@ -127,8 +130,6 @@ def test_lora_on_fp32_weights(device, casts, is_checkpointed):
 
 def test_a_4_bit_layer_gets_fp32_since_its_result_has_that_dtype(casts):
     pytest.importorskip("bitsandbytes")
-    from polykernel.measure.compare.lora import quantized
-
     base = quantized(causal_lm("llama", layers=1, hidden_size=64, intermediate_size=64, head_dim=16).to(HALF))
     model, _ = lora_twins(base, "cpu")
     for parameter in (each for each in model.parameters() if each.dtype is HALF):

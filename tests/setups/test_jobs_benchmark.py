@@ -1,4 +1,4 @@
-"""benchmarks/lora.py on tiny models, with a stand-in for Unsloth, which needs a GPU."""
+"""benchmarks/jobs.py on tiny models, with a stand-in for Unsloth, which needs a GPU."""
 
 import json
 import runpy
@@ -8,7 +8,7 @@ import pytest
 
 import polykernel
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "lora.py"
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "jobs.py"
 STAND_IN = """
 import sys
 assert "transformers" not in sys.modules
@@ -35,7 +35,7 @@ def run(tmp_path, monkeypatch):
         output = tmp_path / "results.json"
         (tmp_path / "unsloth.py").write_text(unsloth, "utf-8")
         fixed = [str(output), "--tiny", "--steps", "1", "--unsloth-path", str(tmp_path)]
-        monkeypatch.setattr("sys.argv", ["lora.py", *fixed, *options.split()])
+        monkeypatch.setattr("sys.argv", ["jobs.py", *fixed, *options.split()])
         runpy.run_path(str(SCRIPT))["main"]()
         return {name: job["results"] for name, job in json.loads(output.read_bytes())["jobs"].items()}
 
@@ -52,6 +52,26 @@ def test_all_contenders_take_the_same_step(run):
         for result in results.values():
             assert result["loss"] == pytest.approx(results["eager"]["loss"], rel=1e-3)
             assert result["gradient_norm"] == pytest.approx(results["eager"]["gradient_norm"], rel=1e-2)
+
+
+@pytest.mark.slow
+def test_the_plot_has_each_job_beside_its_fastest_peer(run, tmp_path, monkeypatch):
+    names = "full padded packed lora qlora decoding mixed full-8b"
+    jobs = run(f"--jobs {names} --contenders eager polykernel", "")
+    assert "gradient_norm" not in jobs["full-8b"]["polykernel"]
+    assert len({jobs[name]["eager"]["loss"] for name in ("full", "padded", "packed", "mixed")}) == 4
+    for ours, eager in ((each["polykernel"], each["eager"]) for each in jobs.values()):
+        for key in eager.keys() & {"loss", "gradient_norm"}:
+            assert ours[key] == pytest.approx(eager[key], rel=1e-2)
+    found = json.loads((path := tmp_path / "results.json").read_bytes())
+    times = {"polykernel": 2, "eager": 9, "unsloth": 5, "offload": 1}
+    timed = {name: {"ms": ms, "peak_gib": 1} for name, ms in times.items()}
+    found["jobs"]["lora"]["results"] = {**timed, "compile": {"failure": "out of memory"}}
+    path.write_text(json.dumps(found), "utf-8-sig")
+    monkeypatch.setattr("sys.argv", ["plot_jobs.py", str(path), str(tmp_path / "speed.svg")])
+    runpy.run_path(str(SCRIPT.with_name("plot_jobs.py")))["main"]()
+    drawn = (tmp_path / "speed.svg").read_text("utf-8")
+    assert "polykernel 2.50x: 2 ms" in drawn and "Unsloth: 5 ms" in drawn and drawn.count("eager: ") == 5
 
 
 def test_a_failure_stops_no_other_contender_or_job(run, monkeypatch):
