@@ -106,7 +106,7 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
     for rank, dropout in ((16, 0.0), (16, 0.1), (64, 0.0)) if name == "swiglu" else ():
         yield f"LoRA of rank {rank}, dropout {dropout}", partial(_adapted, make, rank, dropout)
     if name in _UNDER_AUTOCAST and dtype is not torch.float32:
-        for width, head in ((2048, 64), (4096, 128)):
+        for width, head in ((2048, 64), (5120, 128)):
             function, args = _UNDER_AUTOCAST[name](make, width, head)
             yield f"width {width}, fp32 weights", partial(run, function, args, make=make)
     if name == "mx_quantize":  # The casts of `fp8=True` share its encoder.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...hardware import Chip, Tile, describe, plan_grid, plan_rows, plan_stages
-from ...runtime.plan import Buffer, Plan, Rows, buffers_and_strides, vector_width
+from ...runtime.plan import VECTOR_BYTES, Buffer, Plan, Rows, buffers_and_strides, vector_width
 from ...runtime.triton_launch import launch
 from .layout import Backward, Forward
 from .triton_kernels import column_sums, norm_backward, norm_forward, wide_norm_backward
@@ -25,7 +25,7 @@ SUMMED_COLS = 16
 def forward(plan: Plan, work: Forward) -> None:
     chip, inputs = describe(plan.device), [work.x, work.residual]
     thread_elements = FORWARD_THREAD_ELEMENTS // (2 if work.width <= NARROW_ROW else 1)
-    tile = _tile(chip, work.width, inputs, FORWARD_LIVE_COPIES, thread_elements)
+    tile = _tile(chip, work, inputs, FORWARD_LIVE_COPIES, thread_elements)
     grid = plan_grid(chip, tile.count(work.rows, 1))
     _launch_rows(plan, norm_forward, work, tile, grid, inputs, [work.weight, work.bias, work.out, work.total])
 
@@ -34,7 +34,7 @@ def backward(plan: Plan, work: Backward) -> None:
     chip, inputs = describe(plan.device), [work.grad, work.grad_total, work.x]
     centred_elements = CENTRED_THREAD_ELEMENTS * (3 if chip.scarce_registers else 4) // 4
     thread_elements = centred_elements if work.formula.centred else BACKWARD_THREAD_ELEMENTS
-    tile = _tile(chip, work.width, inputs, BACKWARD_LIVE_COPIES, thread_elements)
+    tile = _tile(chip, work, inputs, BACKWARD_LIVE_COPIES, thread_elements)
     gradients = [work.d_weight, work.d_bias]
     per_core = max(1, BACKWARD_WARPS_PER_CORE // tile.warps) if any(gradients) else None
     grid = plan_grid(chip, tile.count(work.rows, 1), per_core=per_core)
@@ -69,10 +69,21 @@ def sum_columns(plan: Plan, chip: Chip, parts: Buffer, out: Buffer) -> None:
     )
 
 
+def _element_bytes(work: Forward | Backward, inputs: Sequence[Rows | None]) -> int:
+    """Of the input that gets the widest loads. In backward, a half gradient's would spill fp32 rows."""
+    if isinstance(work, Backward):
+        return work.x.buffer.dtype.itemsize
+    return min(rows.buffer.dtype.itemsize for rows in inputs if rows)
+
+
 def _tile(
-    chip: Chip, width: int, inputs: Sequence[Rows | None], live_copies: int, thread_elements: int
+    chip: Chip,
+    work: Forward | Backward,
+    inputs: Sequence[Rows | None],
+    live_copies: int,
+    thread_elements: int,
 ) -> Tile:
-    element_bytes = min(rows.buffer.dtype.itemsize for rows in inputs if rows)
+    width, element_bytes = work.width, _element_bytes(work, inputs)
     row_stride = max(width, *(rows.stride for rows in inputs if rows))
     plan = partial(plan_rows, chip, width=width, row_stride=row_stride, element_bytes=element_bytes)
     tile = plan(live_copies=live_copies, thread_elements=thread_elements)
@@ -97,7 +108,7 @@ def _launch_rows(
     """With the scalars and constants that every row kernel takes."""
     formula = work.formula
     buffers, strides = buffers_and_strides(inputs)
-    vector = vector_width(buffers, [work.width, *strides])
+    vector = min(vector_width(buffers, [work.width, *strides]), VECTOR_BYTES // _element_bytes(work, inputs))
     launch(
         plan,
         kernel,
