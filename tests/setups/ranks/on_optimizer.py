@@ -110,3 +110,26 @@ def test_a_trainer_clips_in_the_step(mesh, native_device, shared_folder, fresh_a
     assert_near(*found)
     assert entry(ours, "optimizer").calls == STEPS and ours.args.world_size == mesh.size()
     assert mesh.size() == 1 or isinstance(ours.model.lm_head.weight, DTensor) == (setup != "ddp")
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_a_callback_on_one_rank_makes_all_clip_alike(
+    mesh, native_device, shared_folder, fresh_accelerator, sharded
+):
+    class Reader(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            pass
+
+    model = pair(native_device)[1].bfloat16()
+    if sharded:
+        if mesh.get_local_rank() == 0:
+            model.save_pretrained(shared_folder)
+        torch.distributed.barrier()
+        config = transformers.distributed.DistributedConfig(fsdp_size=mesh.size())
+        model = type(model).from_pretrained(shared_folder, distributed_config=config, use_kernels=False)
+    trainer = polykernel.kernelize(plain_trainer(model, shared_folder, native_device, **ADAMW))
+    if trainer.is_world_process_zero():
+        trainer.add_callback(Reader)
+    for found in trained(trainer, ["grad_norm"]).values():
+        assert all(each.equal(found.to(each)) for each in from_each_rank(found.to(native_device), mesh))
+    assert sum(entry(trainer, "optimizer").fallbacks.values()) == STEPS

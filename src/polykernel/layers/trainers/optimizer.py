@@ -77,6 +77,15 @@ class Stepping:
         )
 
     def _why_not(self) -> str | None:
+        if reason := self._why_on_no_rank():
+            return reason
+        optimizer, device = _optimizer_of(self._trainer), self._trainer.args.device
+        if type(optimizer) is torch.optim.AdamW and "step" in vars(optimizer):
+            return "its optimizer's step has been wrapped"
+        has_kernel = any(not why_unavailable(backend, device) for backend in ("triton", "cpu"))
+        return None if has_kernel else f"no kernel runs on {device}"
+
+    def _why_on_no_rank(self) -> str | None:
         trainer, optimizer = self._trainer, _optimizer_of(self._trainer)
         accelerator, args = trainer.accelerator, trainer.args
         if trainer.optimizer_cls_and_kwargs is not None:
@@ -90,12 +99,7 @@ class Stepping:
             return f"{name} is not torch's AdamW"
         if optimizer is not None and type(optimizer) not in (torch.optim.AdamW, AdamW):
             return f"{type(optimizer).__name__} is not torch's AdamW"
-        if type(optimizer) is torch.optim.AdamW and "step" in vars(optimizer):
-            return "its optimizer's step has been wrapped"
-        if accelerator.scaler is not None:
-            return "GradScaler decides on the device whether to step"
-        has_kernel = any(not why_unavailable(backend, args.device) for backend in ("triton", "cpu"))
-        return None if has_kernel else f"no kernel runs on {args.device}"
+        return None if accelerator.scaler is None else "GradScaler decides on the device whether to step"
 
     def _swap(self) -> None:
         """The object stays, since Accelerate, the scheduler and callbacks hold it."""
@@ -113,11 +117,16 @@ class Stepping:
 
     def _norm(self, model: Any, max_norm: float) -> torch.Tensor | None:
         """None if the trainer must clip by itself."""
-        if type(optimizer := _optimizer_of(self._trainer)) is not AdamW or optimizer not in _MADE:
+        if self._why_on_no_rank():
+            return None
+        if type(optimizer := _optimizer_of(self._trainer)) is not AdamW:
+            _on_any_rank(self._trainer, True)
             return None
         optimizer._next_scale = None  # An interrupted step may have left one.
         params = [param for param in model.parameters() if param.grad is not None]
         reason = _why_not_in_step(self._trainer, optimizer, params)
+        if _on_any_rank(self._trainer, reason is not None):
+            reason = reason or "another rank must"
         self._steps[reason and f"the trainer clipped before our step, as {reason}"] += 1
         return None if reason else optimizer._clip_next_step([param.grad for param in params], max_norm)
 
@@ -127,6 +136,13 @@ def _optimizer_of(trainer: Any) -> Any:
     while type(optimizer).__module__ == "accelerate.optimizer":
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def _on_any_rank(trainer: Any, is_so: bool) -> bool:
+    """The two ways to clip round differently and have other collectives, so all ranks must take one."""
+    if trainer.accelerator.num_processes == 1:
+        return is_so
+    return bool(trainer.accelerator.reduce(torch.full((), int(is_so), device=trainer.args.device), "sum"))
 
 
 def _clips_twice(trainer: Any) -> bool:
