@@ -1,5 +1,6 @@
 """A kernelized trainer's AdamW and clipping, beside an untouched trainer's."""
 
+import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -149,3 +150,9 @@ def test_restore_and_kernelize_in_the_middle_of_a_run(trainers):
     assert_near(run(ours), run(eager))
     assert classes == [AdamW, torch.optim.AdamW, AdamW, AdamW]
     assert type(inner_optimizer(ours)) is torch.optim.AdamW and vars(ours).keys() == vars(eager).keys()
+
+
+def test_a_deep_copy_makes_an_optimizer_of_its_own(trainers):
+    ours, _ = trainers()
+    twin = copy.deepcopy(ours)
+    assert type(twin.create_optimizer()) is AdamW and twin.optimizer and ours.optimizer is None

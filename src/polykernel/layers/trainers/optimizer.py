@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
 from math import inf
 from typing import Any
 from weakref import WeakSet
@@ -46,24 +45,8 @@ class Stepping:
             self._refusal = "this release of transformers clips in a way that is not known"
         if self._refusal:
             return
-        create, clip, measure = (getattr(trainer, name) for name in ("create_optimizer", CLIP, NORM))
-
-        @wraps(create)
-        def create_optimizer(*args: Any, **kwargs: Any) -> Any:
-            is_new, result = trainer.optimizer is None, create(*args, **kwargs)
-            if is_new and trainer.optimizer_cls_and_kwargs is None:
-                _MADE.add(trainer.optimizer)
-            self._swap()
-            return result
-
-        def clip_in_step(model: Any) -> Any:
-            norm = self._norm(model, trainer.args.max_grad_norm)
-            return clip(model) if norm is None else norm
-
-        def norm_of(model: Any, grad_norm: Any = None) -> Any:
-            return measure(model, grad_norm=self._norm(model, inf) if grad_norm is None else grad_norm)
-
-        for name, stand_in in (("create_optimizer", create_optimizer), (CLIP, clip_in_step), (NORM, norm_of)):
+        # Methods, since a deep copy of the trainer would share closures with it.
+        for name, stand_in in (("create_optimizer", self._create), (CLIP, self._clip), (NORM, self._measure)):
             set_on(trainer, name, stand_in)
         undo.callback(self._swap_back)
         self._swap()
@@ -75,6 +58,22 @@ class Stepping:
         return Entry(
             "(trainer)", KIND, "trainer", "our AdamW, which clips in its step", self._steps[None], fallbacks
         )
+
+    def _create(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        is_new, result = trainer.optimizer is None, type(trainer).create_optimizer(trainer, *args, **kwargs)
+        if is_new and trainer.optimizer_cls_and_kwargs is None:
+            _MADE.add(trainer.optimizer)
+        self._swap()
+        return result
+
+    def _clip(self, model: Any) -> Any:
+        norm = self._norm(model, self._trainer.args.max_grad_norm)
+        return getattr(type(self._trainer), CLIP)(self._trainer, model) if norm is None else norm
+
+    def _measure(self, model: Any, grad_norm: Any = None) -> Any:
+        norm = self._norm(model, inf) if grad_norm is None else grad_norm
+        return getattr(type(self._trainer), NORM)(self._trainer, model, grad_norm=norm)
 
     def _why_not(self) -> str | None:
         if reason := self._why_on_no_rank():
