@@ -1,7 +1,7 @@
 """A kernelized trainer's AdamW and clipping, beside an untouched trainer's."""
 
 import copy
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import pytest
@@ -156,3 +156,31 @@ def test_a_deep_copy_makes_an_optimizer_of_its_own(trainers):
     ours, _ = trainers()
     twin = copy.deepcopy(ours)
     assert type(twin.create_optimizer()) is AdamW and twin.optimizer and ours.optimizer is None
+
+
+@pytest.mark.parametrize("patched", ["accelerator", "trainer", "class"])
+def test_clipping_that_is_patched_after_kernelize_is_used(trainers, patched, monkeypatch):
+    def patch(owner, name):
+        theirs = getattr(owner, name)
+
+        @wraps(theirs)
+        def clip(*args, **kwargs):
+            norm = theirs(*args, **kwargs)
+            norms.append(norm_of(ours.optimizer).item())
+            return norm
+
+        monkeypatch.setattr(owner, name, clip)
+
+    (ours, _), norms = trainers(), []
+    owner = {"accelerator": ours.accelerator, "trainer": ours, "class": type(ours)}
+    patch(owner[patched], "clip_grad_norm_" if patched == "accelerator" else "_clip_grad_norm")
+    ours.train()
+    assert norms == pytest.approx([ADAMW["max_grad_norm"]] * STEPS, rel=1e-3)
+
+
+def test_a_patch_of_torchs_step_is_not_bypassed(trainers, monkeypatch):
+    (ours, _), step = trainers(), torch.optim.AdamW.step
+    monkeypatch.setattr(
+        torch.optim.AdamW, "step", wraps(step)(lambda self, closure=None: step(self, closure))
+    )
+    assert type(ours.create_optimizer()) is torch.optim.AdamW and "wrapped" in entry(ours, "optimizer").reason

@@ -48,6 +48,7 @@ class Stepping:
         # Methods, since a deep copy of the trainer would share closures with it.
         for name, stand_in in (("create_optimizer", self._create), (CLIP, self._clip), (NORM, self._measure)):
             set_on(trainer, name, stand_in)
+        self._methods = _clipping_methods(trainer)
         undo.callback(self._swap_back)
         self._swap()
 
@@ -79,7 +80,10 @@ class Stepping:
         if reason := self._why_on_no_rank():
             return reason
         optimizer, device = _optimizer_of(self._trainer), self._trainer.args.device
-        if type(optimizer) is torch.optim.AdamW and "step" in vars(optimizer):
+        is_wrapped = "step" in getattr(optimizer, "__dict__", ()) or not _is_from(
+            torch.optim.AdamW.step, "torch"
+        )
+        if type(optimizer) is not AdamW and is_wrapped:
             return "its optimizer's step has been wrapped"
         has_kernel = any(not why_unavailable(backend, device) for backend in ("triton", "cpu"))
         return None if has_kernel else f"no kernel runs on {device}"
@@ -124,6 +128,8 @@ class Stepping:
         optimizer._next_scale = None  # An interrupted step may have left one.
         params = [param for param in model.parameters() if param.grad is not None]
         reason = _why_not_in_step(self._trainer, optimizer, params)
+        if _clipping_methods(self._trainer) != self._methods:
+            reason = "its way to clip was changed after kernelize"
         if _on_any_rank(self._trainer, reason is not None):
             reason = reason or "another rank must"
         self._steps[reason and f"the trainer clipped before our step, as {reason}"] += 1
@@ -144,6 +150,17 @@ def _on_any_rank(trainer: Any, is_so: bool) -> bool:
     return bool(trainer.accelerator.reduce(torch.full((), int(is_so), device=trainer.args.device), "sum"))
 
 
+def _clipping_methods(trainer: Any) -> list[object]:
+    return [getattr(owner, name) for owner in (trainer, type(trainer)) for name in (CLIP, NORM)]
+
+
+def _is_from(function: Any, package: str) -> bool:
+    """With all that it wraps. A patch with `functools.wraps` has another's `__module__`."""
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith(f"{package}."):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_from(function.__wrapped__, package)
+
+
 def _clips_twice(trainer: Any) -> bool:
     optimizer = _optimizer_of(trainer)
     cls, options = trainer.optimizer_cls_and_kwargs or (type(optimizer), getattr(optimizer, "__dict__", {}))
@@ -161,7 +178,7 @@ def _why_not_in_step(trainer: Any, optimizer: AdamW, params: list[Any]) -> str |
                 return f"{type(callback).__name__}.{event} may read the gradients"
     if has_step_hooks(optimizer) or not all(map(_has_plain_step, (optimizer, trainer.optimizer))):
         return "a hook on the optimizer may read the gradients"
-    if not getattr(trainer.accelerator.clip_grad_norm_, "__module__", "").startswith("accelerate."):
+    if not _is_from(trainer.accelerator.clip_grad_norm_, "accelerate"):
         return "its accelerator has a clip_grad_norm_ of its own"
     if optimizer.max_grad_norm is not None:
         return "the optimizer has a max_grad_norm too"
