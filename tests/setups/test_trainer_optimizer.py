@@ -184,3 +184,18 @@ def test_a_patch_of_torchs_step_is_not_bypassed(trainers, monkeypatch):
         torch.optim.AdamW, "step", wraps(step)(lambda self, closure=None: step(self, closure))
     )
     assert type(ours.create_optimizer()) is torch.optim.AdamW and "wrapped" in entry(ours, "optimizer").reason
+
+
+@pytest.mark.filterwarnings("error:.*optimizer.step")
+def test_restore_gives_torchs_back_to_a_scheduler_that_was_made_early(trainers, monkeypatch):
+    ours, eager = trainers()
+    for trainer in (ours, eager):
+        trainer.create_optimizer_and_scheduler(STEPS)
+    assert type(ours.optimizer) is AdamW
+    polykernel.restore(ours)
+    assert (
+        type(ours.optimizer) is torch.optim.AdamW
+        and vars(ours.optimizer).keys() == vars(eager.optimizer).keys()
+    )
+    monkeypatch.setattr(AdamW, "_step_groups", None)
+    assert_near(run(ours), run(eager))

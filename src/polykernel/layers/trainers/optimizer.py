@@ -114,9 +114,16 @@ class Stepping:
         if type(optimizer := _optimizer_of(self._trainer)) is not AdamW or optimizer not in _MADE:
             return
         optimizer._next_scale = None
-        if "step" not in vars(optimizer):  # Such a wrapper would go on calling ours.
-            optimizer.__class__ = torch.optim.AdamW  # type: ignore[assignment]
-            optimizer.load_state_dict(optimizer.state_dict())  # A fused group counts on the device.
+        if not _has_plain_step(optimizer):  # Such a wrapper would go on calling ours.
+            return
+        optimizer.__class__ = torch.optim.AdamW  # type: ignore[assignment]
+        optimizer.load_state_dict(optimizer.state_dict())  # A fused group counts on the device.
+        del optimizer._next_scale
+        vars(optimizer).pop("grad_norm", None)
+        if vars(optimizer).pop("step", None):  # A scheduler of no groups wraps torch's, and changes no rate.
+            groups, optimizer.param_groups = optimizer.param_groups, []
+            torch.optim.lr_scheduler.ConstantLR(optimizer)
+            optimizer.param_groups = groups
 
     def _norm(self, model: Any, max_norm: float) -> torch.Tensor | None:
         """None if the trainer must clip by itself."""
