@@ -181,7 +181,7 @@ class AdamW(torch.optim.AdamW):
                 _step_with_torch(group, batch, scaling)
                 continue
             scale = None if scaling.scale is None else scaling.scale.to(device, torch.float32)
-            for (count, _), part in _by_count(batch).items():
+            for (count, *_), part in _launches(batch, on_shards=split is not None).items():
                 seed = self._seed_for(number, part[0][0], count, split) if is_random else None
                 _step_with_kernel(group, part, count + 1, scale, seed, on_shards=split is not None)
         return None
@@ -217,13 +217,27 @@ def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return backend_for(backends.forced, device, (dtype,)) != "reference"
 
 
-def _by_count(updates: list[_Update]) -> dict[tuple[float, torch.dtype], list[_Update]]:
+def _launches(updates: list[_Update], *, on_shards: bool) -> dict[tuple[Any, ...], list[_Update]]:
+    """By the steps so far. Parameters that share memory would race in one launch."""
     parts = defaultdict(list)
-    for update in updates:
+    alone = _overlapping([local(param) if on_shards else param for param, _, _ in updates])
+    for index, update in enumerate(updates):
         if not (step := update[2]["step"]).is_cpu:  # torch loads a fused group's onto the device.
             step = update[2]["step"] = step.cpu()
-        parts[step.item(), step.dtype].append(update)
+        parts[step.item(), step.dtype, index if index in alone else None].append(update)
     return parts
+
+
+def _overlapping(tensors: list[Tensor]) -> set[int]:
+    """The places of those without which no two share memory."""
+    found, end = set(), 0
+    starts = [x.data_ptr() for x in tensors]
+    for index in sorted(range(len(starts)), key=starts.__getitem__):
+        if 0 < starts[index] < end:
+            found.add(index)
+        else:
+            end = starts[index] + tensors[index].nbytes
+    return found
 
 
 def _step_with_torch(group: dict[str, Any], updates: list[_Update], scaling: _Scaling) -> None:

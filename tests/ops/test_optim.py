@@ -391,3 +391,15 @@ def test_bad_options_are_named(option, value, error):
 def test_an_option_of_one_group_is_not_ignored_silently():
     with pytest.warns(UserWarning, match="max_grad_norm is ignored"):
         AdamW([{"params": twins("cpu")[0], "max_grad_norm": 1.0}])
+
+
+@pytest.mark.parametrize("start", [0, 3])
+def test_parameters_that_share_memory_are_updated_in_turn(native_device, start, monkeypatch):
+    """`load_state_dict(assign=True)` leaves tied weights so."""
+    sizes, whole = [], torch.randn(9, device=native_device)
+    monkeypatch.setattr(polykernel.optim, "adamw_step", lambda *x: sizes.append(len(x[0])) or adamw_step(*x))
+    lists = [[*map(torch.nn.Parameter, (x[:6], x[start:6], x[6:]))] for x in (whole, whole.clone())]
+    both = [cls(x, lr=0.1, foreach=False) for cls, x in zip((AdamW, torch.optim.AdamW), lists, strict=True)]
+    train(both, 1)
+    assert_same(*both)
+    assert sizes == [2, 1]
