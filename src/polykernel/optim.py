@@ -191,7 +191,10 @@ class AdamW(torch.optim.AdamW):
         group = self.param_groups[number]
         # Ranks may be seeded differently, and to ask the others would hang unless each has this optimizer.
         has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        seed = 0 if has_ranks else group.setdefault("rounding_seed", self._seed)
+        seed = 0 if has_ranks else group.get("rounding_seed", self._seed)
+        # torch.distributed.checkpoint steps at a rate of 0, and then asks a checkpoint for the keys it sees.
+        if not has_ranks and group["lr"]:
+            group["rounding_seed"] = seed
         place = next(index for index, param in enumerate(group["params"]) if param is first)
         coordinate = split and split[0].get_coordinate()
         shard = [coordinate[axis] for axis in split[1]] if coordinate else []

@@ -124,3 +124,14 @@ def test_what_only_torch_can_update_is_refused_before_any_update():
     with pytest.raises(ValueError, match="stochastic_rounding does not work with capturable=True"):
         stepped([{"params": params[:1]}, {"params": params[1:], "capturable": True}], lr=1.0)
     assert (params[0] == 1.5).all()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torchs_distributed_checkpoint_loads_in_one_process(tmp_path):
+    checkpoint = pytest.importorskip("torch.distributed.checkpoint")
+    state_of = pytest.importorskip("torch.distributed.checkpoint.state_dict").get_optimizer_state_dict
+    model = torch.nn.Linear(2, 2, dtype=torch.bfloat16)
+    checkpoint.save(state_of(model, torch.optim.AdamW(model.parameters(), lr=0.5)), checkpoint_id=tmp_path)
+    state = state_of(model, AdamW(model.parameters(), stochastic_rounding=True))
+    checkpoint.load(state, checkpoint_id=tmp_path)
+    assert state["param_groups"][0]["lr"] == 0.5
