@@ -74,29 +74,39 @@ class AdamW(torch.optim.AdamW):
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
-        **options: Any,
     ) -> None:
-        if max_grad_norm is not None:
-            if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, Real):
-                raise TypeError(f"max_grad_norm must be a number or None; got {max_grad_norm!r}")
-            if not max_grad_norm > 0:
-                raise ValueError(
-                    f"max_grad_norm must be positive, or None for no clipping; got {max_grad_norm}"
-                )
-        if not isinstance(stochastic_rounding, bool):
-            raise TypeError(f"stochastic_rounding must be True or False; got {stochastic_rounding!r}")
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        _check_options(max_grad_norm, stochastic_rounding)
         self.max_grad_norm, self.stochastic_rounding = max_grad_norm, stochastic_rounding
         self._seed = torch.initial_seed() % 2**63
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in (*_OWN, "_seed")}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        for name in (name for name in _OWN if name in param_group):
+        for name in (
+            name for name in _OWN if name in param_group and param_group[name] != getattr(self, name)
+        ):
             warnings.warn(f"a group's {name} is ignored; pass it to AdamW, for all groups", stacklevel=2)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -107,6 +117,7 @@ class AdamW(torch.optim.AdamW):
         return self._step_groups(closure)
 
     def _step_groups(self, closure: Callable[[], Any] | None) -> Any:
+        _check_options(self.max_grad_norm, self.stochastic_rounding)  # They may have been assigned since.
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.set_grad_enabled(self.defaults["differentiable"]):
@@ -200,6 +211,16 @@ class AdamW(torch.optim.AdamW):
         shard = [coordinate[axis] for axis in split[1]] if coordinate else []
         digest = blake2s(repr((seed, number, place, int(count), shard)).encode(), digest_size=4).digest()
         return int.from_bytes(digest, "little") >> 1
+
+
+def _check_options(max_grad_norm: float | None, stochastic_rounding: bool) -> None:
+    if max_grad_norm is not None:
+        if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, Real):
+            raise TypeError(f"max_grad_norm must be a number or None; got {max_grad_norm!r}")
+        if not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive, or None for no clipping; got {max_grad_norm}")
+    if not isinstance(stochastic_rounding, bool):
+        raise TypeError(f"stochastic_rounding must be True or False; got {stochastic_rounding!r}")
 
 
 def _batches(updates: list[_Update]) -> dict[tuple[Any, ...], list[_Update]]:

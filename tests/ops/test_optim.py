@@ -1,6 +1,7 @@
 """`polykernel.optim.AdamW` beside torch's."""
 
 import copy
+import inspect
 import io
 import math
 import random
@@ -403,3 +404,24 @@ def test_parameters_that_share_memory_are_updated_in_turn(native_device, start, 
     train(both, 1)
     assert_same(*both)
     assert sizes == [2, 1]
+
+
+def test_a_limit_that_is_assigned_later_is_checked_too():
+    optimizer = AdamW([torch.ones(1)], max_grad_norm=1.0)
+    optimizer.max_grad_norm = 0
+    with pytest.raises(ValueError, match="max_grad_norm must be positive"):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_group_may_repeat_an_option():
+    """As `ZeroRedundancyOptimizer` makes it do."""
+    AdamW([{"params": [torch.ones(1)], "stochastic_rounding": True}], stochastic_rounding=True)
+
+
+def test_the_signature_begins_with_torchs():
+    ours, torchs = (
+        [(x.name, x.kind, x.default) for x in inspect.signature(cls).parameters.values()]
+        for cls in (AdamW, torch.optim.AdamW)
+    )
+    assert ours[:-2] == torchs
