@@ -74,29 +74,39 @@ class AdamW(torch.optim.AdamW):
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
-        **options: Any,
     ) -> None:
-        if max_grad_norm is not None:
-            if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, Real):
-                raise TypeError(f"max_grad_norm must be a number or None; got {max_grad_norm!r}")
-            if not max_grad_norm > 0:
-                raise ValueError(
-                    f"max_grad_norm must be positive, or None for no clipping; got {max_grad_norm}"
-                )
-        if not isinstance(stochastic_rounding, bool):
-            raise TypeError(f"stochastic_rounding must be True or False; got {stochastic_rounding!r}")
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        _check_options(max_grad_norm, stochastic_rounding)
         self.max_grad_norm, self.stochastic_rounding = max_grad_norm, stochastic_rounding
         self._seed = torch.initial_seed() % 2**63
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in (*_OWN, "_seed")}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        for name in (name for name in _OWN if name in param_group):
+        for name in (
+            name for name in _OWN if name in param_group and param_group[name] != getattr(self, name)
+        ):
             warnings.warn(f"a group's {name} is ignored; pass it to AdamW, for all groups", stacklevel=2)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -107,6 +117,7 @@ class AdamW(torch.optim.AdamW):
         return self._step_groups(closure)
 
     def _step_groups(self, closure: Callable[[], Any] | None) -> Any:
+        _check_options(self.max_grad_norm, self.stochastic_rounding)  # They may have been assigned since.
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.set_grad_enabled(self.defaults["differentiable"]):
@@ -181,7 +192,7 @@ class AdamW(torch.optim.AdamW):
                 _step_with_torch(group, batch, scaling)
                 continue
             scale = None if scaling.scale is None else scaling.scale.to(device, torch.float32)
-            for (count, _), part in _by_count(batch).items():
+            for (count, *_), part in _launches(batch, on_shards=split is not None).items():
                 seed = self._seed_for(number, part[0][0], count, split) if is_random else None
                 _step_with_kernel(group, part, count + 1, scale, seed, on_shards=split is not None)
         return None
@@ -191,12 +202,25 @@ class AdamW(torch.optim.AdamW):
         group = self.param_groups[number]
         # Ranks may be seeded differently, and to ask the others would hang unless each has this optimizer.
         has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        seed = 0 if has_ranks else group.setdefault("rounding_seed", self._seed)
+        seed = 0 if has_ranks else group.get("rounding_seed", self._seed)
+        # torch.distributed.checkpoint steps at a rate of 0, and then asks a checkpoint for the keys it sees.
+        if not has_ranks and group["lr"]:
+            group["rounding_seed"] = seed
         place = next(index for index, param in enumerate(group["params"]) if param is first)
         coordinate = split and split[0].get_coordinate()
         shard = [coordinate[axis] for axis in split[1]] if coordinate else []
         digest = blake2s(repr((seed, number, place, int(count), shard)).encode(), digest_size=4).digest()
         return int.from_bytes(digest, "little") >> 1
+
+
+def _check_options(max_grad_norm: float | None, stochastic_rounding: bool) -> None:
+    if max_grad_norm is not None:
+        if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, Real):
+            raise TypeError(f"max_grad_norm must be a number or None; got {max_grad_norm!r}")
+        if not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive, or None for no clipping; got {max_grad_norm}")
+    if not isinstance(stochastic_rounding, bool):
+        raise TypeError(f"stochastic_rounding must be True or False; got {stochastic_rounding!r}")
 
 
 def _batches(updates: list[_Update]) -> dict[tuple[Any, ...], list[_Update]]:
@@ -217,13 +241,27 @@ def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return backend_for(backends.forced, device, (dtype,)) != "reference"
 
 
-def _by_count(updates: list[_Update]) -> dict[tuple[float, torch.dtype], list[_Update]]:
+def _launches(updates: list[_Update], *, on_shards: bool) -> dict[tuple[Any, ...], list[_Update]]:
+    """By the steps so far. Parameters that share memory would race in one launch."""
     parts = defaultdict(list)
-    for update in updates:
+    alone = _overlapping([local(param) if on_shards else param for param, _, _ in updates])
+    for index, update in enumerate(updates):
         if not (step := update[2]["step"]).is_cpu:  # torch loads a fused group's onto the device.
             step = update[2]["step"] = step.cpu()
-        parts[step.item(), step.dtype].append(update)
+        parts[step.item(), step.dtype, index if index in alone else None].append(update)
     return parts
+
+
+def _overlapping(tensors: list[Tensor]) -> set[int]:
+    """The places of those without which no two share memory."""
+    found, end = set(), 0
+    starts = [x.data_ptr() for x in tensors]
+    for index in sorted(range(len(starts)), key=starts.__getitem__):
+        if 0 < starts[index] < end:
+            found.add(index)
+        else:
+            end = starts[index] + tensors[index].nbytes
+    return found
 
 
 def _step_with_torch(group: dict[str, Any], updates: list[_Update], scaling: _Scaling) -> None:

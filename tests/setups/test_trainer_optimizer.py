@@ -1,6 +1,7 @@
 """A kernelized trainer's AdamW and clipping, beside an untouched trainer's."""
 
-from functools import partial
+import copy
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import pytest
@@ -149,3 +150,52 @@ def test_restore_and_kernelize_in_the_middle_of_a_run(trainers):
     assert_near(run(ours), run(eager))
     assert classes == [AdamW, torch.optim.AdamW, AdamW, AdamW]
     assert type(inner_optimizer(ours)) is torch.optim.AdamW and vars(ours).keys() == vars(eager).keys()
+
+
+def test_a_deep_copy_makes_an_optimizer_of_its_own(trainers):
+    ours, _ = trainers()
+    twin = copy.deepcopy(ours)
+    assert type(twin.create_optimizer()) is AdamW and twin.optimizer and ours.optimizer is None
+
+
+@pytest.mark.parametrize("patched", ["accelerator", "trainer", "class"])
+def test_clipping_that_is_patched_after_kernelize_is_used(trainers, patched, monkeypatch):
+    def patch(owner, name):
+        theirs = getattr(owner, name)
+
+        @wraps(theirs)
+        def clip(*args, **kwargs):
+            norm = theirs(*args, **kwargs)
+            norms.append(norm_of(ours.optimizer).item())
+            return norm
+
+        monkeypatch.setattr(owner, name, clip)
+
+    (ours, _), norms = trainers(), []
+    owner = {"accelerator": ours.accelerator, "trainer": ours, "class": type(ours)}
+    patch(owner[patched], "clip_grad_norm_" if patched == "accelerator" else "_clip_grad_norm")
+    ours.train()
+    assert norms == pytest.approx([ADAMW["max_grad_norm"]] * STEPS, rel=1e-3)
+
+
+def test_a_patch_of_torchs_step_is_not_bypassed(trainers, monkeypatch):
+    (ours, _), step = trainers(), torch.optim.AdamW.step
+    monkeypatch.setattr(
+        torch.optim.AdamW, "step", wraps(step)(lambda self, closure=None: step(self, closure))
+    )
+    assert type(ours.create_optimizer()) is torch.optim.AdamW and "wrapped" in entry(ours, "optimizer").reason
+
+
+@pytest.mark.filterwarnings("error:.*optimizer.step")
+def test_restore_gives_torchs_back_to_a_scheduler_that_was_made_early(trainers, monkeypatch):
+    ours, eager = trainers()
+    for trainer in (ours, eager):
+        trainer.create_optimizer_and_scheduler(STEPS)
+    assert type(ours.optimizer) is AdamW
+    polykernel.restore(ours)
+    assert (
+        type(ours.optimizer) is torch.optim.AdamW
+        and vars(ours.optimizer).keys() == vars(eager.optimizer).keys()
+    )
+    monkeypatch.setattr(AdamW, "_step_groups", None)
+    assert_near(run(ours), run(eager))

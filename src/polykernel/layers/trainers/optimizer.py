@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
 from math import inf
 from typing import Any
 from weakref import WeakSet
@@ -46,25 +45,10 @@ class Stepping:
             self._refusal = "this release of transformers clips in a way that is not known"
         if self._refusal:
             return
-        create, clip, measure = (getattr(trainer, name) for name in ("create_optimizer", CLIP, NORM))
-
-        @wraps(create)
-        def create_optimizer(*args: Any, **kwargs: Any) -> Any:
-            is_new, result = trainer.optimizer is None, create(*args, **kwargs)
-            if is_new and trainer.optimizer_cls_and_kwargs is None:
-                _MADE.add(trainer.optimizer)
-            self._swap()
-            return result
-
-        def clip_in_step(model: Any) -> Any:
-            norm = self._norm(model, trainer.args.max_grad_norm)
-            return clip(model) if norm is None else norm
-
-        def norm_of(model: Any, grad_norm: Any = None) -> Any:
-            return measure(model, grad_norm=self._norm(model, inf) if grad_norm is None else grad_norm)
-
-        for name, stand_in in (("create_optimizer", create_optimizer), (CLIP, clip_in_step), (NORM, norm_of)):
+        # Methods, since a deep copy of the trainer would share closures with it.
+        for name, stand_in in (("create_optimizer", self._create), (CLIP, self._clip), (NORM, self._measure)):
             set_on(trainer, name, stand_in)
+        self._methods = _clipping_methods(trainer)
         undo.callback(self._swap_back)
         self._swap()
 
@@ -76,7 +60,35 @@ class Stepping:
             "(trainer)", KIND, "trainer", "our AdamW, which clips in its step", self._steps[None], fallbacks
         )
 
+    def _create(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        is_new, result = trainer.optimizer is None, type(trainer).create_optimizer(trainer, *args, **kwargs)
+        if is_new and trainer.optimizer_cls_and_kwargs is None:
+            _MADE.add(trainer.optimizer)
+        self._swap()
+        return result
+
+    def _clip(self, model: Any) -> Any:
+        norm = self._norm(model, self._trainer.args.max_grad_norm)
+        return getattr(type(self._trainer), CLIP)(self._trainer, model) if norm is None else norm
+
+    def _measure(self, model: Any, grad_norm: Any = None) -> Any:
+        norm = self._norm(model, inf) if grad_norm is None else grad_norm
+        return getattr(type(self._trainer), NORM)(self._trainer, model, grad_norm=norm)
+
     def _why_not(self) -> str | None:
+        if reason := self._why_on_no_rank():
+            return reason
+        optimizer, device = _optimizer_of(self._trainer), self._trainer.args.device
+        is_wrapped = "step" in getattr(optimizer, "__dict__", ()) or not _is_from(
+            torch.optim.AdamW.step, "torch"
+        )
+        if type(optimizer) is not AdamW and is_wrapped:
+            return "its optimizer's step has been wrapped"
+        has_kernel = any(not why_unavailable(backend, device) for backend in ("triton", "cpu"))
+        return None if has_kernel else f"no kernel runs on {device}"
+
+    def _why_on_no_rank(self) -> str | None:
         trainer, optimizer = self._trainer, _optimizer_of(self._trainer)
         accelerator, args = trainer.accelerator, trainer.args
         if trainer.optimizer_cls_and_kwargs is not None:
@@ -90,12 +102,7 @@ class Stepping:
             return f"{name} is not torch's AdamW"
         if optimizer is not None and type(optimizer) not in (torch.optim.AdamW, AdamW):
             return f"{type(optimizer).__name__} is not torch's AdamW"
-        if type(optimizer) is torch.optim.AdamW and "step" in vars(optimizer):
-            return "its optimizer's step has been wrapped"
-        if accelerator.scaler is not None:
-            return "GradScaler decides on the device whether to step"
-        has_kernel = any(not why_unavailable(backend, args.device) for backend in ("triton", "cpu"))
-        return None if has_kernel else f"no kernel runs on {args.device}"
+        return None if accelerator.scaler is None else "GradScaler decides on the device whether to step"
 
     def _swap(self) -> None:
         """The object stays, since Accelerate, the scheduler and callbacks hold it."""
@@ -107,17 +114,31 @@ class Stepping:
         if type(optimizer := _optimizer_of(self._trainer)) is not AdamW or optimizer not in _MADE:
             return
         optimizer._next_scale = None
-        if "step" not in vars(optimizer):  # Such a wrapper would go on calling ours.
-            optimizer.__class__ = torch.optim.AdamW  # type: ignore[assignment]
-            optimizer.load_state_dict(optimizer.state_dict())  # A fused group counts on the device.
+        if not _has_plain_step(optimizer):  # Such a wrapper would go on calling ours.
+            return
+        optimizer.__class__ = torch.optim.AdamW  # type: ignore[assignment]
+        optimizer.load_state_dict(optimizer.state_dict())  # A fused group counts on the device.
+        del optimizer._next_scale
+        vars(optimizer).pop("grad_norm", None)
+        if vars(optimizer).pop("step", None):  # A scheduler of no groups wraps torch's, and changes no rate.
+            groups, optimizer.param_groups = optimizer.param_groups, []
+            torch.optim.lr_scheduler.ConstantLR(optimizer)
+            optimizer.param_groups = groups
 
     def _norm(self, model: Any, max_norm: float) -> torch.Tensor | None:
         """None if the trainer must clip by itself."""
-        if type(optimizer := _optimizer_of(self._trainer)) is not AdamW or optimizer not in _MADE:
+        if self._why_on_no_rank():
+            return None
+        if type(optimizer := _optimizer_of(self._trainer)) is not AdamW:
+            _on_any_rank(self._trainer, True)
             return None
         optimizer._next_scale = None  # An interrupted step may have left one.
         params = [param for param in model.parameters() if param.grad is not None]
         reason = _why_not_in_step(self._trainer, optimizer, params)
+        if _clipping_methods(self._trainer) != self._methods:
+            reason = "its way to clip was changed after kernelize"
+        if _on_any_rank(self._trainer, reason is not None):
+            reason = reason or "another rank must"
         self._steps[reason and f"the trainer clipped before our step, as {reason}"] += 1
         return None if reason else optimizer._clip_next_step([param.grad for param in params], max_norm)
 
@@ -127,6 +148,24 @@ def _optimizer_of(trainer: Any) -> Any:
     while type(optimizer).__module__ == "accelerate.optimizer":
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def _on_any_rank(trainer: Any, is_so: bool) -> bool:
+    """The two ways to clip round differently and have other collectives, so all ranks must take one."""
+    if trainer.accelerator.num_processes == 1:
+        return is_so
+    return bool(trainer.accelerator.reduce(torch.full((), int(is_so), device=trainer.args.device), "sum"))
+
+
+def _clipping_methods(trainer: Any) -> list[object]:
+    return [getattr(owner, name) for owner in (trainer, type(trainer)) for name in (CLIP, NORM)]
+
+
+def _is_from(function: Any, package: str) -> bool:
+    """With all that it wraps. A patch with `functools.wraps` has another's `__module__`."""
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith(f"{package}."):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_from(function.__wrapped__, package)
 
 
 def _clips_twice(trainer: Any) -> bool:
@@ -146,7 +185,7 @@ def _why_not_in_step(trainer: Any, optimizer: AdamW, params: list[Any]) -> str |
                 return f"{type(callback).__name__}.{event} may read the gradients"
     if has_step_hooks(optimizer) or not all(map(_has_plain_step, (optimizer, trainer.optimizer))):
         return "a hook on the optimizer may read the gradients"
-    if not getattr(trainer.accelerator.clip_grad_norm_, "__module__", "").startswith("accelerate."):
+    if not _is_from(trainer.accelerator.clip_grad_norm_, "accelerate"):
         return "its accelerator has a clip_grad_norm_ of its own"
     if optimizer.max_grad_norm is not None:
         return "the optimizer has a max_grad_norm too"
