@@ -1,6 +1,8 @@
 """A kernelized trainer's AdamW and clipping, beside an untouched trainer's."""
 
 import copy
+import gc
+import weakref
 from functools import partial, wraps
 from types import SimpleNamespace
 
@@ -12,6 +14,7 @@ from setups.training import assert_near, pair
 
 import polykernel
 from polykernel.optim import AdamW
+from polykernel.runtime.collector import gc_disabled
 
 DistributedType = pytest.importorskip("accelerate").DistributedType
 pytestmark = [pytest.mark.usefixtures("fresh_accelerator"), pytest.mark.slow]
@@ -152,10 +155,23 @@ def test_restore_and_kernelize_in_the_middle_of_a_run(trainers):
     assert type(inner_optimizer(ours)) is torch.optim.AdamW and vars(ours).keys() == vars(eager).keys()
 
 
-def test_a_deep_copy_makes_an_optimizer_of_its_own(trainers):
+@pytest.mark.parametrize("make", [copy.copy, copy.deepcopy])
+def test_a_copy_trains_by_itself(trainers, make):
+    ours, eager = trainers()
+    other = make(ours)
+    assert vars(other).keys() == vars(eager).keys()
+    assert_near(run(other), run(eager))
+    assert ours.optimizer is None and not entry(ours, "trainer").calls
+
+
+def test_the_weights_and_the_state_go_with_the_trainer(trainers):
     ours, _ = trainers()
-    twin = copy.deepcopy(ours)
-    assert type(twin.create_optimizer()) is AdamW and twin.optimizer and ours.optimizer is None
+    ours.train()
+    gc.collect()
+    held = [weakref.ref(each) for each in (ours, inner_optimizer(ours), *ours.model.parameters())]
+    with gc_disabled():
+        del ours
+        assert not any(each() is not None for each in held)
 
 
 @pytest.mark.parametrize("patched", ["accelerator", "trainer", "class"])

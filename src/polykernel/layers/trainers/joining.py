@@ -2,7 +2,6 @@
 
 import inspect
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial, wraps
 from types import FunctionType
 from typing import Any
@@ -23,6 +22,7 @@ from .compiling import compile_below_the_head
 from .confirming import why_not_alike
 from .models import directly_called, is_own, language_model_in, models_of, stock_class
 from .optimizer import Stepping
+from .stand_ins import StandIns, weakly_bound
 
 KIND = "trainer"
 # A subclass that has one of these may make its loss of anything.
@@ -39,15 +39,15 @@ _ONLY_LAYERS = "; only the layers are kernelized"
 _PRECOMPUTED = "; the reference's log-probabilities were computed before kernelize, and round differently"
 
 
-@dataclass
-class Joined:
+class Joined(StandIns):
     """What `kernelize` leaves on a trainer."""
 
-    refusal: str | None = None
-    calls: int = 0
-    fallbacks: dict[str, int] = field(default_factory=dict)
-    undo: ExitStack = field(default_factory=ExitStack)
-    stepping: Stepping | None = None
+    def __init__(self, trainer: Any) -> None:
+        super().__init__()
+        self.refusal: str | None = None
+        self.calls, self.fallbacks = 0, dict[str, int]()
+        self.set(trainer, ATTRIBUTE, self)
+        self.stepping = Stepping(trainer, self.set, self.undo)
 
     def count(self, reason: str | None) -> None:
         if reason is None:
@@ -55,25 +55,10 @@ class Joined:
         else:
             self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1
 
-    def set(self, owner: object, name: str, value: object) -> None:
-        attributes = vars(owner)
-        self.undo.callback(
-            _put_back, attributes, name, value, {name: attributes[name]} if name in attributes else {}
-        )
-        attributes[name] = value
-
-
-def _put_back(attributes: dict[str, Any], name: str, ours: object, earlier: dict[str, Any]) -> None:
-    if attributes.get(name) is ours:
-        del attributes[name]
-        attributes.update(earlier)
-
 
 def join(trainer: Any) -> None:
     """Once its models are kernelized."""
-    joined = vars(trainer)[ATTRIBUTE] = Joined()
-    joined.stepping = Stepping(trainer, joined.set, joined.undo)
-    models = [found for each in models_of(trainer).values() if (found := language_model_in(each)) is not None]
+    joined, models = Joined(trainer), _language_models(trainer)
     if own := next((name for name in _LOSS_METHODS if is_own(trainer, name)), None):
         joined.refusal = f"it has a {own} of its own"
     else:
@@ -99,6 +84,10 @@ def entries_of(trainer: Any) -> list[Entry]:
         return [Entry("(trainer)", KIND, "", joined.refusal + _ONLY_LAYERS), optimizer]
     reason = "its loss runs on ours" + _PRECOMPUTED * bool(getattr(trainer, "precompute_ref_logps", False))
     return [Entry("(trainer)", KIND, "trainer", reason, joined.calls, dict(joined.fallbacks)), optimizer]
+
+
+def _language_models(trainer: Any) -> list[Any]:
+    return [found for each in models_of(trainer).values() if (found := language_model_in(each)) is not None]
 
 
 def _why_not_built_in(models: list[Any]) -> str | None:
@@ -132,10 +121,12 @@ def _route(trainer: Any, name: str, joined: Joined, models: list[Any]) -> str | 
 
 def _scope(trainer: Any, joined: Joined, *, defers: bool, drops: bool, counts: bool = True) -> None:
     """In `compute_loss`, unless that returns the outputs, the logits serve only the loss."""
-    theirs = trainer.compute_loss
+    theirs = type(trainer).compute_loss
 
     @wraps(theirs)
-    def compute_loss(model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(
+        trainer: Any, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
         with ExitStack() as stack:
             # A gradient of returned logits could be asked for, and only the fused cross entropy has one.
             if defers and (counts or not (return_outputs and torch.is_grad_enabled())):
@@ -148,9 +139,9 @@ def _scope(trainer: Any, joined: Joined, *, defers: bool, drops: bool, counts: b
             if hasattr(trainer, "ref_model") and not trainer.state.global_step:
                 stack.enter_context(without_filler())
             joined.calls += counts and not defers
-            return theirs(model, inputs, return_outputs, *args, **kwargs)
+            return theirs(trainer, model, inputs, return_outputs, *args, **kwargs)
 
-    joined.set(trainer, "compute_loss", compute_loss)
+    joined.set(trainer, "compute_loss", weakly_bound(trainer, compute_loss))
 
 
 def _smooth(trainer: Any, joined: Joined) -> bool:
@@ -203,7 +194,7 @@ def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None
                 trainer, *args, **kwargs
             )
 
-    joined.set(trainer, "_compute_loss", compute_loss)
+    joined.set(trainer, "_compute_loss", weakly_bound(trainer, compute_loss))
     return None
 
 

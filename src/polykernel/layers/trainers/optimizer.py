@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from math import inf
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 
@@ -36,7 +36,7 @@ class Stepping:
     """Decides for a trainer, and counts its steps."""
 
     def __init__(self, trainer: Any, set_on: Callable[[object, str, object], None], undo: ExitStack) -> None:
-        self._trainer, self._steps = trainer, Counter[str | None]()
+        self._reference, self._steps = ref(trainer), Counter[str | None]()
         if _clips_twice(trainer):
             warnings.warn(_TWICE, stacklevel=4)
         own = next((f"it has a {name} of its own" for name in _METHODS if is_own(trainer, name)), None)
@@ -45,12 +45,15 @@ class Stepping:
             self._refusal = "this release of transformers clips in a way that is not known"
         if self._refusal:
             return
-        # Methods, since a deep copy of the trainer would share closures with it.
         for name, stand_in in (("create_optimizer", self._create), (CLIP, self._clip), (NORM, self._measure)):
             set_on(trainer, name, stand_in)
         self._methods = _clipping_methods(trainer)
         undo.callback(self._swap_back)
         self._swap()
+
+    @property
+    def _trainer(self) -> Any:
+        return self._reference()
 
     def entry(self) -> Entry:
         if reason := self._refusal or self._why_not():
