@@ -186,7 +186,7 @@ def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None
         for model in models if reason is None else ():
             count_call(model, LOSS)
 
-    def compute_loss(*args: Any, **kwargs: Any) -> Any:
+    def compute_loss(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         names = {_DIVERGENCE: partial(losses.divergence_of_heads, theirs, count)}
         # It reads from the prompt's last token on, and masks the pads out.
         with pads_unread({each.base_model: each for each in models}):
