@@ -24,6 +24,7 @@ from .unserved import unserved
 _BYPASSED = "a trainer or other code called the decoder itself"
 # These count only some calls of their module.
 _PER_BATCH = {"loss", "attention", "padding", "linear", "fp8", "offload", "cuda_graph", "decoding"}
+_IF_COMPILED = {"loss": "compiled code makes its own", "fp8": "compiled code does not use FP8"}
 
 
 def report(model: object) -> Report:
@@ -86,7 +87,7 @@ def _entries(
         choice = _choose(outcome, record.formula, placement)
         remarks = [outcome.reason, choice.reason, *(notes or [_size_limit(record.formula, placement)])]
         if not calls and was_compiled(module):
-            remarks.append("compiled code makes its own" if kind == "loss" else UNCOUNTED)
+            remarks.append(_IF_COMPILED.get(kind, UNCOUNTED))
         yield Entry(path, kind, choice.backend, "; ".join(filter(None, remarks)), calls, fallbacks)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from sys import maxsize
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
@@ -35,7 +36,6 @@ from .groups import (
 from .peft import WATCHED, has_dropout
 
 _ARGUMENTS = "it was called with other arguments than its input"
-_NO_FP8 = "it had too few tokens to gain, or was not in bf16 on a GPU with FP8"
 
 
 def keeps_inputs(parent: nn.Module) -> bool:
@@ -55,14 +55,17 @@ def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., 
             return forward(self, *args, **kwargs)
         if kwargs or len(args) != 1:
             call: Call | str = _ARGUMENTS
+        elif fp8.has_few_tokens((self,), x := args[0]):
+            count_fallback(self, fp8.KIND, fp8.FEW_TOKENS)
+            return forward(self, x)
         else:
-            call = replayed_lazily(self, KIND, _own_call, self, x := args[0])
+            call = replayed_lazily(self, KIND, _own_call, self, x)
         if isinstance(call, Call):
             _count((self,), call.group, x)
             return _outputs(call, x, input_is_kept)[0]
         count_fallback(self, KIND, call)
         if fp8.is_fp8(self):
-            count_fallback(self, fp8.KIND, _NO_FP8 if call == NO_ADAPTER else call)
+            count_fallback(self, fp8.KIND, call)
         may_pass = call in (TRACED, WATCHED, NOT_READY) and type(x) is Tensor and not in_func_transform()
         with _OurDropout() if may_pass and has_dropout(self) else nullcontext():
             return forward(self, *args, **kwargs)
@@ -73,7 +76,9 @@ def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., 
 def _own_call(layer: nn.Module, x: Any) -> Call | str:
     if isinstance(call := why_not_inlined(x) or call_of((layer,), x, is_inside=True), str):
         return call
-    return why_no_gain(call.group, x) or call
+    if (reason := why_no_gain(call.group, x)) is NO_ADAPTER and fp8.is_fp8(layer):
+        reason = fp8.why_not_fp8(call.group, x.shape[:-1].numel())
+    return reason or call
 
 
 class _OurDropout(TorchFunctionMode):
@@ -91,7 +96,7 @@ def _outputs(call: Call, x: Tensor, input_is_kept: bool) -> Sequence[Tensor]:
     group, dtype = call
     if x.dtype is not group.dtype:
         outputs = project_group(group, x.to(group.dtype))
-    elif input_is_kept:
+    elif input_is_kept or not group.members:  # With no adapters, it saves `x` only where torch would.
         outputs = project_group(group, x)
     else:
         outputs = _saving_a_copy([group], partial(project_group, group), x)
@@ -104,13 +109,14 @@ def _saving_a_copy(groups: Sequence[Group], function: Callable[[Tensor], Any], x
     return saving_copies(None, function, (x,))
 
 
-def _count(layers: Sequence[Any], group: Group, x: Tensor) -> None:
+def _count(layers: Sequence[Any], group: Group, x: Tensor, tile: int = 0) -> None:
+    reason = fp8.why_not_fp8(group, min(x.shape[:-1].numel(), tile or maxsize))
     for layer in layers:
         if type(layer) is not nn.Linear:
             count_call(layer, KIND)
         if (owner := fp8.owner_of(layer)) is None:
             continue
-        if reason := fp8.why_not_fp8(group, x):
+        if reason:
             count_fallback(owner, fp8.KIND, reason)
         else:
             count_call(owner, fp8.KIND)
@@ -130,7 +136,9 @@ def project_adapted(
 
 
 def _shared_call(layers: Sequence[Any], x: Any, keeps_order: Callable[[], bool] | None) -> Call | None:
-    if why_not_inlined(x) or isinstance(call := call_of(layers, x), str) or why_no_gain(call.group, x):
+    if fp8.has_few_tokens(layers, x) or why_not_inlined(x):
+        return None
+    if isinstance(call := call_of(layers, x), str) or why_no_gain(call.group, x):
         return None
     # From a leaf, each output could have a backward of its own, which one node would not allow.
     # And that node reaches the parameters of an unused output too, whose hooks would get None.
@@ -141,7 +149,9 @@ def _shared_call(layers: Sequence[Any], x: Any, keeps_order: Callable[[], bool] 
 
 def mlp_of(layers: Sequence[Any], x: Any, gating: Gating, tile: int) -> tuple[Mlp, Any] | None:
     """Of the gate, up and down on `x`, and its result's dtype. Plain layers gain only from tiles."""
-    if not (tile or any(map(is_adapted, layers))) or why_not_inlined(x):
+    if not tile and (not any(map(is_adapted, layers)) or fp8.has_few_tokens(layers, x)):
+        return None
+    if why_not_inlined(x):
         return None
     if isinstance(first := call_of(layers[:2], x), str):
         return None
@@ -153,17 +163,22 @@ def mlp_of(layers: Sequence[Any], x: Any, gating: Gating, tile: int) -> tuple[Ml
         return None
     if down.weight.shape[1] != up.weight.shape[0]:
         return None
-    if not tile and why_no_gain(first.group, x) and why_no_gain(last.group, x):
+    if not (tile or _saves_memory(layers)) and why_no_gain(first.group, x) and why_no_gain(last.group, x):
         return None
     return Mlp(first.group, gating, last.group, tile, can_fuse(first.group, last.group)), last.result_dtype
 
 
+def _saves_memory(layers: Sequence[Any]) -> bool:
+    """The fusions of plain layers pass over those marked for FP8, even in a call that is in another dtype."""
+    return is_grad_enabled() and type(layers[-1]) is nn.Linear and layers[-1].weight.requires_grad
+
+
 def run_whole_mlp(module: nn.Module, layers: Sequence[Any], x: Tensor, mlp: Mlp, dtype: Any) -> Tensor:
-    _count(layers[:2], mlp.groups[0], x)
-    _count(layers[2:], mlp.last, x)
+    _count(layers[:2], mlp.groups[0], x, mlp.tile)
+    _count(layers[2:], mlp.last, x, mlp.tile)
     if x.dtype is not mlp.last.dtype:
         output = run_mlp(mlp, x.to(mlp.last.dtype))
-    elif keeps_inputs(module):
+    elif keeps_inputs(module) or mlp.groups[0].trains_weights:
         output = run_mlp(mlp, x)
     else:
         output = _saving_a_copy(mlp.groups, partial(run_mlp, mlp), x)
@@ -179,9 +194,12 @@ def project_gated_adapted(layer: nn.Module, gating: Gating, tensors: Sequence[Te
 
 
 def _gated_call(layer: nn.Module, tensors: Sequence[Tensor]) -> Call | None:
-    x = tensors[0]
+    if fp8.has_few_tokens((layer,), x := tensors[0]):
+        return None
     if any(map(why_not_inlined, tensors)) or not x.is_contiguous() or not is_grad_enabled():
         return None
-    if isinstance(call := call_of((layer,), x), str) or why_no_gain(call.group, x):
+    if isinstance(call := call_of((layer,), x), str):
+        return None
+    if why_no_gain(call.group, x) and not _saves_memory((layer,)):
         return None
     return call if call.group.dtype is call.result_dtype is x.dtype else None

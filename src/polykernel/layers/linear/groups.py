@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from ...ops.projection.fp8 import Fp8Group
 from ...runtime import KERNEL_DTYPES
 from ...runtime.program import PLAIN_TENSORS
 from .bitsandbytes import is_4bit, quantized_weight
-from .fp8 import is_chosen, is_fp8, why_not_fp8
+from .fp8 import is_fp8, owner_of, why_not_fp8
 from .peft import WATCHED, is_lora, is_watched, parts_in_forward, runs_our_forward
 
 KIND = "linear"
@@ -59,7 +60,7 @@ def why_not_inlined(x: Any) -> str | None:
 
 def call_of(layers: Sequence[Any], x: Tensor, *, is_inside: bool = False) -> Call | str:
     """For an input with the dtype and device of `x`. It `is_inside` if the layer's own forward asks."""
-    linears, cast, dtypes = [], autocast_dtype(x), set()
+    linears, chosen, cast, dtypes = [], [], autocast_dtype(x), set()
     for layer in layers:
         if not is_inside and is_watched(layer):
             return WATCHED
@@ -82,10 +83,10 @@ def call_of(layers: Sequence[Any], x: Tensor, *, is_inside: bool = False) -> Cal
         if not fits or weight.dtype not in KERNEL_DTYPES:
             return _DTYPES
         linears.append(linear)
+        chosen.append(owner_of(layer) is not None and gcd(*weight.shape) % fp8.MULTIPLE == 0)
     if len(dtypes) > 1:
         return _DTYPES
     ((dtype, result_dtype),) = dtypes
-    chosen = [is_chosen(layer, each.weight) for layer, each in zip(layers, linears, strict=True)]
     if any(chosen) and dtype is torch.bfloat16 and fp8.has_fp8(x.device):
         return Call(Fp8Group(linears, x.device, chosen), result_dtype)
     return Call(Group(linears, dtype, x.device), result_dtype)
@@ -94,7 +95,7 @@ def call_of(layers: Sequence[Any], x: Tensor, *, is_inside: bool = False) -> Cal
 def why_no_gain(group: Group, x: Tensor) -> str | None:
     """Dropout always runs ours: both passes of a reentrant checkpoint must draw the same numbers."""
     if group.is_dense:
-        return None if group.members or why_not_fp8(group, x) is None else NO_ADAPTER
+        return None if group.members or why_not_fp8(group, x.shape[:-1].numel()) is None else NO_ADAPTER
     is_decoding = not (is_grad_enabled() or group.has_dropout) and x.numel() < _FEW_ROWS * x.shape[-1]
     return _DECODING if is_decoding else None
 

@@ -61,7 +61,7 @@ def _plan(
 ) -> None:
     _PLANNED.add(layer)
     is_free = not refusal and free_slot(layer) is not None
-    for outcome in filter(None, (Outcome(KIND, True) if is_lora(layer) or is_4bit(layer) else None, in_fp8)):
+    for outcome in filter(None, (Outcome(KIND, True) if _is_wanted(layer, parents) else None, in_fp8)):
         plan.add(outcome if is_free else Outcome(outcome.kind, False, refusal or why_no_slot(layer)))
     if is_free:
         plan.recipe = (_FUSED[bool(parents[layer]) and all(map(keeps_inputs, parents[layer]))],)

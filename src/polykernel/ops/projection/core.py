@@ -5,6 +5,7 @@ All of it is outside autograd.
 """
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -51,17 +52,24 @@ class Group:
             self._weights += (weight,) if is_dense else weight.tensors  # type: ignore[arg-type, union-attr]
         for _, adapter in self.members:
             self.variables += adapter[:3]
-        self.has_dropout = any(adapter.dropout for _, adapter in self.members)
+        self.has_dropout = bool(self.members) and any(adapter.dropout for _, adapter in self.members)
         self._versions: list[object] = []
 
     @property
     def is_dense(self) -> bool:
-        return all(isinstance(layer.weight, Tensor) for layer in self.layers)
+        return NoneType not in map(type, self.variables[: 2 * len(self.layers) : 2])
+
+    @property
+    def trains_weights(self) -> bool:
+        for weight in self.variables[: 2 * len(self.layers) : 2]:
+            if weight is not None and weight.requires_grad:
+                return True
+        return False
 
     @property
     def reads_input(self) -> bool:
         """Whether backward does."""
-        return bool(self.members) or any(each is not None and each.requires_grad for each in self.variables)
+        return bool(self.members) or self.trains_weights
 
     def note_versions(self) -> None:
         """The weights are held and not saved, since a checkpoint's hooks would take longer than the GEMMs."""
@@ -77,7 +85,7 @@ class Group:
 
     def after_forward(self) -> None:
         """Only casts are kept. Another copy would hold whole what FSDP has sharded again."""
-        if all(adapter.down.dtype is self.dtype for _, adapter in self.members):
+        if self.members and all(adapter.down.dtype is self.dtype for _, adapter in self.members):
             self.products.copies = None
 
     def release(self) -> None:
@@ -97,6 +105,8 @@ class Group:
 
     def narrow(self, x: Tensor, masks: Masks, *, is_tile: bool = False) -> Sequence[Tensor]:
         """The adapters' first products with the rows of `x`."""
+        if not self.members:
+            return ()
         if (found := self.kept_narrow) is None:
             self.keep(found := self.products.narrow(x, masks), x, is_tile=is_tile)
         return found
