@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..hardware import Chip, target
 from ..hardware.vendors import override_chip
-from ..ops import fp8
 from ..ops._plans import forget_plans
 from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import CATALOGUE, Maker
@@ -20,9 +19,9 @@ from ..ops.lora import Adapter
 from ..ops.norm.residual import rms_norm_and_input
 from ..ops.projection import project_gated
 from ..ops.projection.core import Group, Linear
+from ..ops.projection.fp8 import Fp8Group
 from ..ops.projection.grouped import project_group
 from ..ops.projection.grouped_mlp import Mlp, can_fuse, run_mlp
-from ..runtime.plan import backend_module
 from .accuracy import run
 from .devices import DTYPES
 from .errors import MeasureError, require
@@ -104,10 +103,17 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
 
 
 def _in_fp8(make: Maker) -> None:
-    kernels, grads = backend_module(fp8.__name__, "triton"), [make(4096, width) for width in (4096, 1024)]
-    for x in (make(4096, 14336), make(14336, 4096, dtype=torch.float32)):
-        kernels.by_rows(x, False), kernels.by_columns([x])
-    kernels.side_by_side(grads, True), kernels.side_by_side(grads, False)
+    """Trained, and frozen under adapters. Weights in another dtype than bf16 are autocast's."""
+
+    def group(rank: int, width: int, *heights: int) -> Group:
+        layers = [
+            Linear(make(n, width).requires_grad_(not rank), None, _adapters(make, rank, 0.0, width, n))
+            for n in heights
+        ]
+        return Fp8Group(layers, META, [True] * len(heights))
+
+    for rank in (0, 16):
+        _layer(partial(group, rank), make(4096, 4096, dtype=torch.bfloat16))
 
 
 def _project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor | None:
@@ -115,18 +121,21 @@ def _project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor | None:
 
 
 def _adapted(make: Maker, rank: int, dropout: float) -> None:
-    """Llama 3 8B's Q, K and V, and its MLP."""
-
     def group(width: int, *heights: int) -> Group:
-        factors = (
-            [make(*shape, dtype=torch.float32) for shape in ((rank, width), (n, rank))] for n in heights
-        )
-        adapters = (Adapter(down.requires_grad_(), up, None, 2.0, dropout) for down, up in factors)
-        return Group(
-            [Linear(make(len(each.up), width), None, (each,)) for each in adapters], make.dtype, META
-        )
+        layers = [Linear(make(n, width), None, _adapters(make, rank, dropout, width, n)) for n in heights]
+        return Group(layers, make.dtype, META)
 
-    first, last, x = group(4096, 14336, 14336), group(14336, 4096), make(4096, 4096).requires_grad_()
+    _layer(group, make(4096, 4096))
+
+
+def _adapters(make: Maker, rank: int, dropout: float, width: int, height: int) -> tuple[Adapter, ...]:
+    down, up = (make(*shape, dtype=torch.float32) for shape in ((rank, width), (height, rank)))
+    return (Adapter(down.requires_grad_(), up, None, 2.0, dropout),) if rank else ()
+
+
+def _layer(group: Callable[..., Group], x: Tensor) -> None:
+    """Llama 3 8B's Q, K and V, and its MLP."""
+    first, last, x = group(4096, 14336, 14336), group(14336, 4096), x.requires_grad_()
     outputs = (
         *project_group(group(4096, 4096, 1024, 1024), x),
         run_mlp(Mlp(first, SPLIT["silu"], last, 0, can_fuse(first, last)), x),

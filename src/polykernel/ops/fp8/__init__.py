@@ -1,6 +1,7 @@
 """GEMMs in E4M3 with a scale for each row on the left and each column on the right, outside autograd.
 
-A scale cannot vary along the axis that is summed, so each of a layer's three GEMMs needs its own casts.
+A scale cannot vary along the axis that is summed, so each of a layer's three GEMMs needs its own casts. One
+call makes all that are due, since the host takes longer over a call than over its launches.
 """
 
 from collections.abc import Sequence
@@ -12,33 +13,30 @@ from torch import Tensor
 from ..._compat.tensors import scaled_mm
 from ...hardware import describe
 from ...runtime.backends import kernel_backend
-from .._plans import kernels_for
+from ...runtime.plan import VECTOR_BYTES, backend_module
 from . import reference
 from .reference import MULTIPLE, Quantized
 
-__all__ = ["MULTIPLE", "Quantized", "by_columns", "by_rows", "has_fp8", "product", "side_by_side"]
+__all__ = ["MULTIPLE", "Quantized", "for_backward", "for_forward", "has_fp8", "product"]
 
 
 def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and scaled_mm is not None and describe(device).has_fp8
 
 
-def by_rows(x: Tensor, *, transposed: bool = False) -> Quantized:
-    """A left operand, or if `transposed` the right one `x.T`."""
-    return Quantized(*_casts(x).by_rows(x, transposed))
+def for_forward(x: Tensor, weights: Sequence[Tensor]) -> list[Quantized]:
+    """The left operand `x`, and then each weight's transpose as a right one."""
+    found = _casts(x).for_forward(x, weights)
+    return [*zip(found[::2], found[1::2], strict=True)]
 
 
-def by_columns(*matrices: Tensor) -> Quantized:
-    """A right operand: the matrices, one above the other. Zeros bring its height to a MULTIPLE."""
-    return Quantized(*_casts(matrices[0]).by_columns(matrices))
+def for_backward(right: Sequence[Tensor], left: Sequence[Tensor], with_transpose: bool) -> list[Quantized]:
+    """The `right` matrices one above the other; then any `left` ones side by side, and perhaps transposed.
 
-
-def side_by_side(matrices: Sequence[Tensor], *, with_transpose: bool) -> tuple[Quantized, Quantized | None]:
-    """Left operands: the joined matrices, and their transpose, with zeros as `by_columns` has them."""
-    if len(matrices) == 1 and not with_transpose:
-        return by_rows(matrices[0]), None
-    found = _casts(matrices[0]).side_by_side(matrices, with_transpose)
-    return Quantized(*found[:2]), Quantized(*found[2:]) if with_transpose else None
+    Zeros bring the height of the first, and the width of the last, to a MULTIPLE.
+    """
+    found = _casts(right[0]).for_backward(right, left, with_transpose)
+    return [*zip(found[::2], found[1::2], strict=True)]
 
 
 def product(
@@ -50,12 +48,14 @@ def product(
     is_fast: bool = False,
 ) -> Tensor:
     """`left @ right + bias` in bf16. One that `is_fast` sums in the tensor cores' own precision."""
-    if not left.codes.is_cuda:
+    if bias is not None and (not bias.is_contiguous() or bias.data_ptr() % VECTOR_BYTES):
+        bias = bias.clone(memory_format=torch.contiguous_format)  # torch passes on only its address.
+    if not left[0].is_cuda:
         found = reference.product(left, right, bias)
         return found if out is None else out.copy_(found)
-    operands = left.codes, right.codes, left.scales, right.scales, bias
+    operands = left[0], right[0], left[1], right[1], bias
     return scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=is_fast, out=out)  # type: ignore[no-any-return]
 
 
 def _casts(x: Tensor) -> Any:
-    return kernels_for(__package__, x.device) if kernel_backend(x.device) == "triton" else reference
+    return backend_module(__package__, "triton") if kernel_backend(x.device) == "triton" else reference

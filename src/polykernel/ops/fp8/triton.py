@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...hardware import Tile, describe, plan_grid, plan_rows
 from ...runtime.backends import interpreting
@@ -19,21 +18,29 @@ from .reference import E4M3, MULTIPLE
 # A program's rows, columns and warps.
 SCALING, CASTING, SMALL = (16, 256, 2), (64, 128, 8), (16, 64, 1)
 SPAN = 64
+CLEARING = Tile(1, 512, 2, 2048, "a few scales")
+# A matrix, its rows' and columns' scales, and its places in the two results.
+Part = tuple[Any, ...]
 
 
-def by_columns(matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    scales = matrices[0].new_zeros((1, matrices[0].shape[1]), dtype=torch.float32)
-    return _by_columns([*matrices], scales), scales
+@planned
+def for_forward(plan: Plan, x: Buffer, weights: Sequence[Buffer]) -> list[Buffer]:
+    return [*_by_rows(plan, x, False), *(each for w in weights for each in _by_rows(plan, w, True))]
 
 
-def side_by_side(matrices: Sequence[Tensor], with_transpose: bool) -> tuple[Tensor, ...]:
-    width, rows = sum(each.shape[1] for each in matrices) * with_transpose, matrices[0].shape[0]
-    scales = matrices[0].new_zeros((width + rows, 1), dtype=torch.float32)
-    codes = _side_by_side([*matrices], scales, with_transpose)
-    if not with_transpose:
-        return codes[0], scales
-    of_columns, of_rows = scales.split_with_sizes((width, rows))
-    return codes[0], of_rows, codes[1], of_columns
+@planned
+def for_backward(
+    plan: Plan, right: Sequence[Buffer], left: Sequence[Buffer], with_transpose: bool
+) -> list[Buffer]:
+    *starts, height = accumulate((each.shape[0] for each in right), initial=0)
+    padded, width = height + -height % MULTIPLE, right[0].shape[1]
+    codes, scales = plan.empty((padded, width), E4M3, (1, padded)), plan.empty((1, width), torch.float32)
+    is_lone = len(left) == 1 and not with_transpose
+    found, parts = _side_by_side(plan, left, with_transpose) if left and not is_lone else ([], [])
+    _clear(plan, [scales, *found[1::2]])
+    _cast(plan, parts)
+    _cast(plan, [(x, None, scales, None, codes.shifted(at)) for x, at in zip(right, starts, strict=True)])
+    return [codes, scales, *(_by_rows(plan, left[0], False) if is_lone else found)]
 
 
 def _as_bits(buffer: Buffer | None) -> Buffer | None:
@@ -41,8 +48,7 @@ def _as_bits(buffer: Buffer | None) -> Buffer | None:
     return buffer and replace(buffer, dtype=torch.uint8 if buffer.dtype is E4M3 else torch.int32)
 
 
-@planned
-def by_rows(plan: Plan, x: Buffer, transposed: bool) -> tuple[Buffer, Buffer]:
+def _by_rows(plan: Plan, x: Buffer, transposed: bool) -> tuple[Buffer, Buffer]:
     chip, given, (rows, width) = describe(plan.device), plan.rows(x), x.shape
     codes = plan.empty((width, rows), E4M3, (1, width)) if transposed else plan.empty(x.shape, E4M3)
     scales = plan.empty((1, rows) if transposed else (rows, 1), torch.float32)
@@ -61,36 +67,38 @@ def by_rows(plan: Plan, x: Buffer, transposed: bool) -> tuple[Buffer, Buffer]:
     return codes, scales
 
 
-@planned
-def _by_columns(plan: Plan, matrices: list[Buffer], scales: Buffer) -> Buffer:
-    *starts, rows = accumulate((each.shape[0] for each in matrices), initial=0)
-    padded = rows + -rows % MULTIPLE
-    codes = plan.empty((padded, matrices[0].shape[1]), E4M3, (1, padded))
-    _cast(plan, [(x, None, scales, None, codes.shifted(at)) for x, at in zip(matrices, starts, strict=True)])
-    return codes
-
-
-@planned
-def _side_by_side(plan: Plan, matrices: list[Buffer], scales: Buffer, with_transpose: bool) -> list[Buffer]:
+def _side_by_side(
+    plan: Plan, matrices: Sequence[Buffer], with_transpose: bool
+) -> tuple[list[Buffer], list[Part]]:
+    """The results, and what `_cast` must do for them."""
     (*starts, width), rows = accumulate((each.shape[1] for each in matrices), initial=0), matrices[0].shape[0]
-    codes, padded = plan.empty((rows, width), E4M3), rows + -rows % MULTIPLE
-    transposed = plan.empty((width, padded), E4M3) if with_transpose else None
-    parts = [
-        (
-            x,
-            scales.shifted(width * with_transpose),
-            transposed and scales.shifted(at),
-            codes.shifted(at),
-            transposed and transposed.shifted(at * padded),
-        )
-        for x, at in zip(matrices, starts, strict=True)
+    codes, scales = plan.empty((rows, width), E4M3), plan.empty((rows, 1), torch.float32)
+    placed, padded = zip(matrices, starts, strict=True), rows + -rows % MULTIPLE
+    if not with_transpose:
+        return [codes, scales], [(x, scales, None, codes.shifted(at), None) for x, at in placed]
+    transposed, of_columns = plan.empty((width, padded), E4M3), plan.empty((width, 1), torch.float32)
+    return [codes, scales, transposed, of_columns], [
+        (x, scales, of_columns.shifted(at), codes.shifted(at), transposed.shifted(at * padded))
+        for x, at in placed
     ]
-    _cast(plan, parts)
-    return [codes, transposed] if transposed else [codes]
 
 
-def _cast(plan: Plan, parts: Sequence[tuple[Any, ...]]) -> None:
-    """Each part is a matrix, its rows' and columns' scales, and its places in the two results."""
+def _clear(plan: Plan, scales: Sequence[Buffer]) -> None:
+    """Up to three."""
+    counts, absent = [each.numel for each in scales], 3 - len(scales)
+    tiles = -(-max(counts) // CLEARING.cols)
+    launch(
+        plan,
+        triton_kernels.clear_scales,
+        grid=plan_grid(describe(plan.device), tiles),
+        tile=CLEARING,
+        pointers=[*map(_as_bits, scales), *[None] * absent],
+        scalars=[*counts, *[0] * absent, tiles],
+        reads_rows=False,
+    )
+
+
+def _cast(plan: Plan, parts: Sequence[Part]) -> None:
     chip, matrices = describe(plan.device), [plan.rows(each[0]) for each in parts]
 
     def run(

@@ -66,6 +66,28 @@ def cast_rows(
 
 
 @kernel
+def clear_scales(
+    scales0: tl.tensor,
+    scales1: tl.tensor,
+    scales2: tl.tensor,
+    count0: tl.int32,
+    count1: tl.int32,
+    count2: tl.int32,
+    tiles: tl.int32,
+    COLS: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    first, end, step = own_tiles(tiles, LOOPS)
+    for tile in range(first, end, step):
+        places, zeros = tile * COLS + tl.arange(0, COLS), tl.zeros((COLS,), tl.int32)
+        tl.store(scales0 + places, zeros, places < count0)
+        if scales1 is not None:
+            tl.store(scales1 + places, zeros, places < count1)
+        if scales2 is not None:
+            tl.store(scales2 + places, zeros, places < count2)
+
+
+@kernel
 def raise_scales(
     x: tl.tensor,
     row_scales: tl.tensor,

@@ -33,12 +33,14 @@ class Sizes(NamedTuple):
 
 def has_kernels(members: Sequence[Member], dtype: torch.dtype, device: torch.device) -> bool:
     """They take one adapter for each layer, all of one rank and dtype, and all with dropout or none."""
+    if not members:
+        return False
     if (key := (backends.forced, device, dtype)) not in _SERVED:
         # fp32 would be multiplied without tensor cores. In the interpreter it shows more of the logic.
         is_served = dtype.itemsize == 2 or (dtype is torch.float32 and device.type == "cpu")
         is_served = is_served and backend_for(key[0], device, (dtype,)) == "triton"
         _SERVED[key] = is_served and describe(device).adapter_tiles is not None
-    if not _SERVED[key] or not 0 < len({index for index, _ in members}) == len(members) <= MOST_ADAPTERS:
+    if not _SERVED[key] or not len({index for index, _ in members}) == len(members) <= MOST_ADAPTERS:
         return False
     rank, width = (first := members[0][1].down).shape
     wanted = (rank, width), rank, first.dtype, first.dtype, device, device, not members[0][1].dropout
@@ -66,18 +68,27 @@ class FusedProducts:
     def narrow(self, x: Tensor, masks: Masks) -> Sequence[Tensor]:
         return (self._plans.narrow(self.sizes, self._cast(), x, masks),)
 
-    def write(self, outputs: Sequence[Tensor], narrow: Sequence[Tensor], biases: Sequence[Any]) -> None:
+    def write(
+        self,
+        outputs: Sequence[Tensor],
+        narrow: Sequence[Tensor],
+        biases: Sequence[Any],
+        *,
+        adds: bool = False,
+    ) -> None:
         outputs, biases = ([values[index] for index in self._places] for values in (outputs, biases))
         biases = [
             b if b is None else b.to(y).expand(1, y.shape[1]) for b, y in zip(biases, outputs, strict=True)
         ]
-        self._plans.write(self.sizes, self._cast(), narrow[0], outputs, biases)
+        self._plans.write(self.sizes, self._cast(), narrow[0], outputs, biases, adds)
 
     def narrow_gradients(self, grads: Sequence[Any]) -> Sequence[Tensor]:
         return (self._plans.narrow_gradient(self.sizes, self._cast(), self._filled(grads)),)
 
-    def write_input_gradient(self, d_x: Tensor, d_narrow: Sequence[Tensor], masks: Masks) -> None:
-        self._plans.write_input_gradient(self.sizes, self._cast(), d_narrow[0], d_x, masks)
+    def write_input_gradient(
+        self, d_x: Tensor, d_narrow: Sequence[Tensor], masks: Masks, *, adds: bool = False
+    ) -> None:
+        self._plans.write_input_gradient(self.sizes, self._cast(), d_narrow[0], d_x, masks, adds)
 
     def gradients(
         self,

@@ -34,13 +34,22 @@ class Products(Protocol):
 
     def narrow(self, x: Tensor, masks: Masks) -> Sequence[Tensor]: ...
 
-    def write(self, outputs: Sequence[Tensor], narrow: Sequence[Tensor], biases: Sequence[Any]) -> None:
-        """Each output that has an adapter gets the products and its bias."""
+    def write(
+        self,
+        outputs: Sequence[Tensor],
+        narrow: Sequence[Tensor],
+        biases: Sequence[Any],
+        *,
+        adds: bool = False,
+    ) -> None:
+        """Each output that has an adapter gets the products and its bias. If it `adds`, there is no bias."""
 
     def narrow_gradients(self, grads: Sequence[Any]) -> Sequence[Tensor]:
         """The `grads` of unused outputs are None."""
 
-    def write_input_gradient(self, d_x: Tensor, d_narrow: Sequence[Tensor], masks: Masks) -> None: ...
+    def write_input_gradient(
+        self, d_x: Tensor, d_narrow: Sequence[Tensor], masks: Masks, *, adds: bool = False
+    ) -> None: ...
 
     def gradients(
         self,

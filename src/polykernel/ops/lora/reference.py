@@ -51,13 +51,22 @@ class ReferenceProducts:
             for stack, down in zip(self._stacks, self._cast()[0], strict=True)
         ]
 
-    def write(self, outputs: Sequence[Tensor], narrow: Sequence[Tensor], biases: Sequence[Any]) -> None:
+    def write(
+        self,
+        outputs: Sequence[Tensor],
+        narrow: Sequence[Tensor],
+        biases: Sequence[Any],
+        *,
+        adds: bool = False,
+    ) -> None:
         latest = None
         for index, _, up, part in self._parts(narrow):
-            add_product(outputs[index], part, up.t(), biases[index], is_first=index != latest)
+            add_product(outputs[index], part, up.t(), biases[index], is_first=not adds and index != latest)
             latest = index
 
     def narrow_gradients(self, grads: Sequence[Any]) -> list[Tensor]:
+        if not self._members:
+            return []
         like = next(grad for grad in grads if grad is not None)
         found = [like.new_empty((like.shape[0], down.shape[0])) for down in self._cast()[0]]
         for index, stack, up, part in self._parts(found):
@@ -67,13 +76,16 @@ class ReferenceProducts:
                 addmm_(part, grads[index], up, beta=0, alpha=stack.scale)
         return found
 
-    def write_input_gradient(self, d_x: Tensor, d_narrow: Sequence[Tensor], masks: Masks) -> None:
+    def write_input_gradient(
+        self, d_x: Tensor, d_narrow: Sequence[Tensor], masks: Masks, *, adds: bool = False
+    ) -> None:
         for stack, d, down in zip(self._stacks, d_narrow, self._cast()[0], strict=True):
+            is_first = not (adds or stack.first)
             if (mask := masks[stack.first]) is None:
-                add_product(d_x, d, down, None, is_first=not stack.first)
+                add_product(d_x, d, down, None, is_first=is_first)
             else:
                 term = _kept(mm_into(torch.empty_like(d_x), d, down), mask)
-                d_x.add_(term) if stack.first else d_x.copy_(term)
+                d_x.copy_(term) if is_first else d_x.add_(term)
 
     def gradients(
         self,

@@ -55,11 +55,17 @@ def narrow(plan: Plan, sizes: Sizes, copies: Buffer, x: Buffer, masks: Buffers) 
 
 @planned
 def write(
-    plan: Plan, sizes: Sizes, copies: Buffer, narrow: Buffer, outputs: Sequence[Buffer], biases: Buffers
+    plan: Plan,
+    sizes: Sizes,
+    copies: Buffer,
+    narrow: Buffer,
+    outputs: Sequence[Buffer],
+    biases: Buffers,
+    adds: bool,
 ) -> None:
     _check(outputs, sizes.heights)
     biases = [bias and plan.contiguous(bias) for bias in biases]
-    expand(plan, outputs, biases, None, narrow, _ups(sizes, copies), sizes.rank, is_up=True)
+    expand(plan, outputs, biases, None, narrow, _ups(sizes, copies), sizes.rank, is_up=True, adds=adds)
 
 
 @planned
@@ -69,13 +75,13 @@ def narrow_gradient(plan: Plan, sizes: Sizes, copies: Buffer, grads: Sequence[Bu
 
 @planned
 def write_input_gradient(
-    plan: Plan, sizes: Sizes, copies: Buffer, d_narrow: Buffer, d_x: Buffer, masks: Buffers
+    plan: Plan, sizes: Sizes, copies: Buffer, d_narrow: Buffer, d_x: Buffer, masks: Buffers, adds: bool
 ) -> None:
     masks = _on_input(plan, sizes, d_x, masks)[1]
     rank = d_narrow.shape[1] // len(masks)
     for place, mask in enumerate(masks):
         block, down = d_narrow.shifted(place * rank), copies.shifted(place * rank * sizes.width)
-        expand(plan, [d_x], (), mask, block, down, rank, is_up=False, adds=place > 0)
+        expand(plan, [d_x], (), mask, block, down, rank, is_up=False, adds=adds or place > 0)
 
 
 @planned

@@ -1,6 +1,10 @@
-"""A `Group` some of whose layers multiply in FP8. No cast outlives its GEMMs."""
+"""A `Group` some of whose layers multiply in FP8. No cast outlives its GEMMs.
+
+A scaled GEMM cannot add to its result, so here the adapters' products come last.
+"""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 from weakref import ref
 
@@ -8,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import fp8
+from .._gemm import addmm_, mm_into
 from ..lora import Masks
-from ..lora.reference import add_product
 from .core import Group, Linear
 
 LEAST_ROWS = 2048  # With fewer, casting the weights takes as long as the GEMMs gain.
@@ -26,73 +30,70 @@ class Fp8Group(Group):
         self._cast = None
 
     def write(self, outputs: Sequence[Tensor], x: Tensor, narrow: Sequence[Tensor]) -> None:
-        if len(x) < LEAST_ROWS:
+        if x.shape[0] < LEAST_ROWS:
             return super().write(outputs, x, narrow)
-        biases, rows = [*map(self._bias, self.layers)], fp8.by_rows(x)
-        if narrow:
-            self.products.write(outputs, narrow, biases)
-        for output, (weight, _, adapters), bias, is_chosen in zip(
-            outputs, self.layers, biases, self._chosen, strict=True
-        ):
-            is_first = not (narrow and adapters)
-            if not is_chosen:
-                add_product(output, x, self._dense(weight).t(), bias, is_first=is_first)
-            elif is_first:
-                fp8.product(rows, self._transposed(weight), bias, output, is_fast=True)
+        rows, *weights = fp8.for_forward(x, self._matrices(self._chosen))
+        for output, layer, is_chosen in zip(outputs, self.layers, self._chosen, strict=True):
+            if is_chosen:
+                fp8.product(rows, weights.pop(0), self._bias(layer), output, is_fast=True)
             else:
-                output.add_(fp8.product(rows, self._transposed(weight), is_fast=True))
+                mm_into(output, x, self._dense(layer.weight).t(), self._bias(layer))
+        if narrow:
+            self.products.write(outputs, narrow, [None] * len(outputs), adds=True)
         return None
 
     def write_input_gradient(
         self, d_x: Tensor, grads: Sequence[Any], d_narrow: Sequence[Tensor], masks: Masks
     ) -> None:
-        if not (used := self._used(grads)):
+        if not any(used := self._used(grads)):
             return super().write_input_gradient(d_x, grads, d_narrow, masks)
-        weights = fp8.by_columns(*(self._unpacked(self.layers[index].weight) for index in used))
+        weights, rows, *_ = self._operands(self._matrices(used), grads, used, self.trains_weights)
+        fp8.product(rows, weights, out=d_x)
+        for grad, layer, is_used in zip(grads, self.layers, used, strict=True):
+            if grad is not None and not is_used:
+                addmm_(d_x, grad, self._dense(layer.weight))
         if d_narrow:
-            self.products.write_input_gradient(d_x, d_narrow, masks)
-            d_x.add_(fp8.product(self._casts_of(grads, used)[0], weights))
-        else:
-            fp8.product(self._casts_of(grads, used)[0], weights, out=d_x)
-        for index, (grad, layer) in enumerate(zip(grads, self.layers, strict=True)):
-            if grad is not None and index not in used:
-                d_x.addmm_(grad, self._dense(layer.weight))
+            self.products.write_input_gradient(d_x, d_narrow, masks, adds=True)
         return None
 
     def with_other_gradients(
         self, factors: Sequence[Tensor], grads: Sequence[Any], x: Any, needs: Sequence[bool]
     ) -> list[Any]:
-        used = self._used(grads)
-        wanted = [2 * index for index in used if needs[2 * index]]
-        others = [need and place not in wanted for place, need in enumerate(needs)]
+        used, others = self._used(grads), [*needs]
+        places = [*compress(range(0, 2 * len(used), 2), used)]
+        if not any(wanted := [*map(needs.__getitem__, places)]):
+            return super().with_other_gradients(factors, grads, x, needs)
+        for place in places:
+            others[place] = False
         found = super().with_other_gradients(factors, grads, x, others)
-        if wanted:
-            inputs, heights = fp8.by_columns(x), [grads[index].shape[1] for index in used]
-            parts = (each.split_with_sizes(heights) for each in self._casts_of(grads, used)[1])
-            for index, codes, scales in zip(used, *parts, strict=True):
-                if 2 * index in wanted:
-                    found[2 * index] = fp8.product(fp8.Quantized(codes, scales), inputs)
+        inputs, _, columns = self._operands((x,), grads, used, True)
+        heights = [grad.shape[1] for grad in compress(grads, used)]
+        if all(wanted):  # One GEMM.
+            whole = fp8.product(columns, inputs)
+            parts: Sequence[Any] = whole.split_with_sizes(heights) if heights[1:] else (whole,)
+        else:
+            pairs = zip(*(each.split_with_sizes(heights) for each in columns), strict=True)
+            parts = [fp8.product(x, inputs) if want else None for x, want in zip(pairs, wanted, strict=True)]
+        for place, part in zip(places, parts, strict=True):
+            found[place] = part
         return found
 
-    def _used(self, grads: Sequence[Any]) -> list[int]:
-        """The layers whose gradients go through FP8."""
-        pairs = enumerate(zip(grads, self._chosen, strict=True))
-        return [
-            i for i, (grad, is_chosen) in pairs if is_chosen and grad is not None and len(grad) >= LEAST_ROWS
-        ]
+    def _used(self, grads: Sequence[Any]) -> list[bool]:
+        """Whether each layer's gradient goes through FP8."""
+        pairs = zip(grads, self._chosen, strict=True)
+        return [is_chosen and grad is not None and grad.shape[0] >= LEAST_ROWS for grad, is_chosen in pairs]
 
-    def _casts_of(self, grads: Sequence[Any], used: Sequence[int]) -> Any:
-        """For the input's gradient, and in the same pass transposed for any weight's."""
-        kept, self._cast = self._cast, None
-        if kept is not None and kept[0]() is grads[used[0]]:
-            return kept[1]
-        trains = any(getattr(self.variables[2 * index], "requires_grad", False) for index in used)
-        found = fp8.side_by_side([grads[index] for index in used], with_transpose=trains)
-        self._cast = (ref(grads[used[0]]), found) if trains else None
+    def _operands(
+        self, right: Sequence[Tensor], grads: Sequence[Any], used: Sequence[bool], with_transpose: bool
+    ) -> list[fp8.Quantized]:
+        """One pass over the gradients serves the input's gradient and the weights', in either order."""
+        (kept, self._cast), left = (self._cast, None), [*compress(grads, used)]
+        if kept is not None and kept[0]() is left[0]:
+            return [*fp8.for_backward(right, (), False), *kept[1]]
+        found = fp8.for_backward(right, left, with_transpose)
+        self._cast = (ref(left[0]), found[1:]) if with_transpose else None
         return found
 
-    def _transposed(self, weight: Any) -> fp8.Quantized:
-        return fp8.by_rows(self._unpacked(weight), transposed=True)
-
-    def _unpacked(self, weight: Any) -> Tensor:
-        return weight if isinstance(weight, Tensor) else weight.to(self.dtype)  # type: ignore[no-any-return]
+    def _matrices(self, taken: Sequence[bool]) -> list[Tensor]:
+        layers = compress(self.layers, taken)
+        return [each if isinstance(each, Tensor) else each.to(self.dtype) for each, _, _ in layers]

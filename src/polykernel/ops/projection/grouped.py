@@ -41,17 +41,11 @@ def finished(result: Any, later: Later, groups: Sequence[Group] = ()) -> Any:
     return result
 
 
-def start(
-    group: Group, x: Tensor, *, with_adapters: bool = True
-) -> tuple[list[Tensor], list[Any], Callable[[], None]]:
+def start(group: Group, x: Tensor) -> tuple[list[Tensor], list[Any], Callable[[], None]]:
     """The outputs, what backward needs beside `x`, and the function that gives the outputs their values."""
     rows, outputs = rows_of(x), group.empty_outputs(x.shape[:-1], x)
     narrow = group.narrow(rows, masks := group.draw(rows.shape[0], x))
-    return (
-        outputs,
-        [*narrow, *masks],
-        partial(group.write, [*map(rows_of, outputs)], rows, narrow if with_adapters else ()),
-    )
+    return outputs, [*narrow, *masks], partial(group.write, [*map(rows_of, outputs)], rows, narrow)
 
 
 def hold(ctx: Any, *groups: Group) -> None:

@@ -18,7 +18,7 @@ from ..activation.gating import Gating
 from ..lora import FusedProducts, Masks
 from .conditions import is_plain_backward
 from .core import Group
-from .grouped import Later, by_reference, finished, hold, let_go, start
+from .grouped import Later, by_reference, finished, hold, let_go
 from .linear import rows_of
 
 _MOST_RANK_WITH_DROPOUT = 16  # Beyond it, the fused backward spills.
@@ -51,7 +51,7 @@ def run_mlp(mlp: Mlp, *inputs: Tensor) -> Tensor:
     later: Later = []
     if not is_grad_enabled():
         return finished(_start(mlp, inputs, later)[0], later)  # type: ignore[no-any-return]
-    variables = (each for group in mlp.groups for each in group.variables)
+    variables = [*mlp.first.variables, *mlp.last.variables] if mlp.first else mlp.last.variables
     return finished(_apply(*inputs, mlp, later, *variables), later, mlp.groups)  # type: ignore[no-any-return]
 
 
@@ -62,8 +62,9 @@ def _start(mlp: Mlp, inputs: Sequence[Tensor], later: Later) -> tuple[Tensor, li
     if first is not None and tile:
         factors, state = [], [*[None] * first.products.count, *first.draw(count, x)]
     elif first is not None:
-        factors, state, write = start(first, x, with_adapters=not is_fused)
-        write()
+        rows, factors = rows_of(x), first.empty_outputs((count,), x)
+        state = [*(narrow := first.narrow(rows, masks := first.draw(count, x))), *masks]
+        first.write(factors, rows, () if is_fused else narrow)
     (output,), masks = last.empty_outputs(x.shape[:-1], x), last.draw(count, x)
     saved = [*state, *masks, *(factors if first is not None else ())]
     later.append(partial(_write, mlp, rows_of(output), inputs, saved))
@@ -84,7 +85,7 @@ def _tiles(mlp: Mlp, inputs: Sequence[Tensor], saved: list[Any]) -> Iterator[_Ti
     narrow, first_masks, last_masks, factors = _unpacked(mlp, saved)
     saved.clear()  # So that the caller can free the factors.
     if first is None or not size:
-        factors[:] = map(rows_of, factors or inputs)
+        factors = factors or [*map(rows_of, inputs)]
         yield _Tile(slice(None), first and rows_of(inputs[0]), narrow, first_masks, factors, last_masks)
         return
     whole = rows_of(inputs[0])
@@ -159,7 +160,8 @@ def _gradients(
         if mlp.first is None:
             return *(each.view(inputs[0].shape) for each in d_factors), *found
         if d_x is not None:
-            mlp.first.write_input_gradient(rows_of(d_x)[tile.rows], d_factors, d_narrow, tile.first_masks)
+            rows = rows_of(d_x)[tile.rows] if mlp.tile else rows_of(d_x)
+            mlp.first.write_input_gradient(rows, d_factors, d_narrow, tile.first_masks)
         del d_factors
         totals = _added(totals, found) if mlp.tile else found
     return d_x, *totals
