@@ -11,10 +11,15 @@ from layers.models import causal_lm
 from torch import nn
 
 import polykernel
-from polykernel.layers.linear import fp8_planning
+from polykernel.layers.buckets import REPEATS
+from polykernel.layers.linear import fp8_planning, tiles
+from polykernel.layers.stack import capture, replays
 from polykernel.measure.compare.lora import quantized
 from polykernel.ops import fp8
+from polykernel.ops.lora import Adapter
 from polykernel.ops.projection import fp8 as groups
+from polykernel.ops.projection.core import Group, Linear
+from polykernel.ops.projection.grouped import project_group
 
 HOPPER = polykernel.Device("cuda", polykernel.CUDAProperties(90, 90))
 
@@ -23,7 +28,7 @@ HOPPER = polykernel.Device("cuda", polykernel.CUDAProperties(90, 90))
 def place(native_device, monkeypatch):
     """Layers of 32 by 32 are large enough, and 16 tokens are many."""
     if native_device.type == "cpu":
-        monkeypatch.setattr(fp8, "has_fp8", lambda _: True)
+        monkeypatch.setattr(fp8, "has_fp8", bool)  # A function from here would keep layers from graphs.
     elif not fp8.has_fp8(native_device):
         pytest.skip("needs a GPU with FP8")
     monkeypatch.setattr(fp8_planning, "LEAST_RATIO", 16)
@@ -78,6 +83,58 @@ def test_numbers_that_fp8_holds_give_exact_results(place):
     assert names_that_ran(model) == {"0"}
 
 
+def two_layers(device):
+    return nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8)).to(device, torch.bfloat16)
+
+
+def test_a_layer_may_be_frozen_between_forward_and_backward(place):
+    eager, x = two_layers(place), torch.randn(20, 32).to(place, torch.bfloat16).requires_grad_()
+    found = []
+    for model in (in_fp8(eager), eager):
+        x.grad, loss = None, model(x).sum()
+        model.requires_grad_(False)
+        loss.backward()
+        found.append(x.grad)
+    assert (found[0] - found[1]).norm() < 0.1 * found[1].norm()
+
+
+def test_a_bias_alone_does_not_keep_the_input(place):
+    layer = in_fp8(two_layers(place))[0]
+    layer.weight.requires_grad_(False)
+    assert layer(torch.ones(20, 32).to(layer.weight)).grad_fn.saved_tensors == (None,)
+
+
+@pytest.mark.parametrize("trained", ["gate_proj", "up_proj", "down_proj", "proj.bias"])
+def test_a_subset_trains(place, trained):
+    eager = causal_lm("llama", mlp_bias=True).to(place, torch.bfloat16)
+    for name, each in eager.named_parameters():
+        each.requires_grad_(trained in name)
+    assert_close(step(in_fp8(eager), place), step(eager, place))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("ranks", [(4, 4), (4, 2), (0, 4)])
+def test_adapters_add_to_exact_products(device, ranks, dropout, monkeypatch):
+    if device.type != "cpu" and not fp8.has_fp8(device):
+        pytest.skip("needs a GPU with FP8")
+    monkeypatch.setattr(groups, "LEAST_ROWS", 16)
+
+    def numbers(*shape):
+        return (torch.randint(-1, 2, shape) * (torch.rand(shape) < 0.4)).to(device, torch.bfloat16)
+
+    def layer(rank):
+        adapter = Adapter(numbers(rank, 32).requires_grad_(), numbers(16, rank), numbers(16), 2.0, dropout)
+        return Linear(numbers(16, 32), numbers(16), (adapter,) if rank else ())
+
+    layers, x, grads = [*map(layer, ranks)], numbers(17, 32).requires_grad_(), [*numbers(2, 17, 16)]
+    found = []
+    for group in (groups.Fp8Group(layers, device, [True, False]), Group(layers, torch.bfloat16, device)):
+        torch.manual_seed(1)
+        outputs = project_group(group, x)
+        found.append((outputs, torch.autograd.grad(outputs, [x, layers[1].adapters[0].down], grads)))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("way", ["bf16", "autocast", "checkpoints", "reentrant", "tiles"])
 def test_full_training(place, way):
     eager = causal_lm("llama", attention_bias=True).to(
@@ -105,6 +162,25 @@ def test_frozen_bases_of_adapters(place, first, targets):
     model = in_fp8(eager) if first == "peft" else adapted(in_fp8(base), **options)
     assert_close(step(model, place), step(eager, place))
     assert names_that_ran(model) == LARGE
+
+
+def test_the_bases_keep_it_under_dora_and_after_a_merge(place):
+    model = in_fp8(adapted(causal_lm("llama").to(place, torch.bfloat16), use_dora=True))
+    step(model, place)
+    assert names_that_ran(model) == LARGE
+    before = entries(model := model.merge_and_unload())["model.layers.0.mlp.up_proj"].calls
+    model(**tokens(place, length=19))
+    assert entries(model)["model.layers.0.mlp.up_proj"].calls == before + 1
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_that_is_not_the_last_layer(place, is_tied):
+    sizes = {"head": 64, "inner": 64 if is_tied else 32, "last": 32}
+    parts = nn.ModuleDict({name: nn.Linear(32, size) for name, size in sizes.items()})
+    parts.embedding = nn.Embedding(64, 32)
+    if is_tied:
+        parts.head.weight = parts.embedding.weight
+    assert [path for path, each in entries(in_fp8(parts)).items() if each.backend] == ["inner"]
 
 
 @pytest.mark.slow
@@ -136,7 +212,49 @@ def test_other_calls_stay_as_they_were(place, dtype, length):
     ours, theirs = (step(each, place, length=length) for each in (model, plain))
     assert all((x - y).norm() < 0.02 * y.norm() for x, y in zip(ours[1], theirs[1], strict=True))
     found = [each for each in entries(model).values() if each.backend]
-    assert found and all(each.fallbacks and not each.calls for each in found)
+    reason = "it had too few tokens to gain" if length == 7 else "it does not compute in bf16"
+    assert found and all(each.fallbacks == {reason: 1} and not each.calls for each in found)
+
+
+def test_an_mlp_in_another_dtype_saves_no_product(place):
+    mlp = in_fp8(causal_lm("llama").to(place)).model.layers[0].mlp
+    saved = mlp(torch.randn(19, 32, device=place)).grad_fn.saved_tensors
+    assert sorted(each.shape[-1] for each in saved) == [32, 48, 48]
+
+
+def test_the_report_tells_of_small_tiles_and_of_compiled_calls(place, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 48 * 128)
+    monkeypatch.setattr(groups, "LEAST_ROWS", 200)
+    mlp = in_fp8(causal_lm("llama").to(place, torch.bfloat16), offload=True).model.layers[0].mlp
+    mlp(torch.ones(256, 32).to(place, torch.bfloat16))
+    assert all(each.fallbacks and not each.calls for each in entries(mlp).values())
+    model = in_fp8(two_layers(place))
+    torch.compile(model, backend="eager", fullgraph=True)(torch.ones(256, 32).to(model[0].weight))
+    assert "compiled code does not use FP8" in entries(model)["0"].reason
+
+
+def test_layers_too_large_for_graphs_in_bf16_get_them(place, graph_device, monkeypatch):
+    monkeypatch.setattr(replays, "_MOST_WORK", 2**16)
+    eager = checkpointed(adapted(causal_lm("llama").to(place, torch.bfloat16), lora_alpha=0.1))
+    found = []
+    for each in (model := in_fp8(eager), plain := polykernel.kernelize(eager)):
+        for _ in range(REPEATS + 1):
+            each.zero_grad()
+            found.append(step(each, place))
+    assert counts(model, "cuda_graph") == (1, 0)
+    assert all(each.kind != "cuda_graph" for each in polykernel.report(plain).replaced)
+    if place.type != "cpu":  # The CPU's tape is a dispatch mode, and so records bf16.
+        torch.testing.assert_close(found[REPEATS], found[0], rtol=1e-2, atol=1e-6)
+        assert names_that_ran(model) == LARGE
+
+
+def test_gradients_too_large_for_graphs_cost_no_rehearsal(place, graph_device, monkeypatch):
+    monkeypatch.setattr(capture, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(capture, "_rehearse", None)
+    model = in_fp8(causal_lm("llama").to(place, torch.bfloat16))
+    for _ in range(REPEATS):
+        step(model, place)
+    assert "too much of the free memory" in str(polykernel.report(model))
 
 
 def test_a_pickle_keeps_it_and_restore_ends_it(place):
@@ -144,13 +262,22 @@ def test_a_pickle_keeps_it_and_restore_ends_it(place):
     model = pickle.loads(pickle.dumps(in_fp8(eager)))
     step(model, place)
     assert names_that_ran(model) == LARGE
+    assert entries(pickle.loads(pickle.dumps(model.model.layers[0])))["mlp.down_proj"].backend
     assert step(polykernel.restore(model), place)[0] == step(eager, place)[0]
 
 
-@pytest.mark.parametrize("where", [None, polykernel.Device("cuda", polykernel.CUDAProperties(80, 80))])
-def test_a_chip_without_fp8_is_refused(where):
+@pytest.mark.parametrize(
+    ("where", "end"),
+    [
+        (None, "on cpu. If the model moves to one later, pass device='cuda'"),
+        (polykernel.Device("cuda", polykernel.CUDAProperties(80, 80)), "on cuda with capability 80"),
+        ("cuda", "torch finds no GPU"),
+    ],
+)
+def test_a_chip_without_fp8_is_refused(where, end, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     model = causal_lm("llama")
-    with pytest.raises(ValueError, match=r"capability 8\.9 or more.*on (cpu|cuda with capability 80)"):
+    with pytest.raises(ValueError, match=rf"capability 8\.9 or more.*{end}$"):
         polykernel.kernelize(model, fp8=True, device=where)
     assert not polykernel.report(model).replaced
     with pytest.raises(TypeError, match="fp8 must be True or False"):

@@ -98,6 +98,9 @@ def capture(slots: Sequence[Slot], buffers: Buffers, pool: Pool, like: Sequence[
     `like` are the same layers' slots for another bucket, which save most of the rehearsal.
     """
     device, records = slots[0].inputs[0].device, [each for slot in slots for each in _records(slot.layer)]
+    for slot in slots:  # The gradients alone may be too much, and then no rehearsal is needed.
+        slot.saved_bytes = sum(each.nbytes for each in slot.variables)
+    _need(slots, pool)
     with _undisturbed(device, records), side_stream(device):
         for slot, other in zip(slots[:-1], like, strict=False):
             _inherit(slot, other, buffers)
@@ -174,7 +177,7 @@ def _rehearse(slot: Slot, buffers: Buffers) -> None:
         slot.counts += [
             (counter, key, n - old.get(key, 0)) for key, n in counter.items() if n != old.get(key, 0)
         ]
-    slot.saved_bytes = used + sum(each.nbytes for each in variables)
+    slot.saved_bytes += used
 
 
 def _leaves(slot: Slot) -> tuple[list[Tensor], list[Tensor]]:

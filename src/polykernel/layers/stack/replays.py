@@ -22,6 +22,7 @@ from ...recognize.formulas import Refusal
 from ..attention.masks import CURRENT
 from ..buckets import Bucket, Buckets, rounded
 from ..calls import replayed_lazily
+from ..linear.fp8 import is_few
 from ..padding.copies import has_users_code
 from ..recomputation import PASS
 from ..record import Outcome, Record, record_of
@@ -39,6 +40,7 @@ _CHANGED = "the call or a setting differed from the capture's"
 _LAG = 2  # A device that is no more layers behind than this is waiting.
 # Tokens times the width squared. From here on an H100 takes longer over a layer than its Python does.
 _MOST_WORK = 2**35
+_IN_FP8 = 4  # Its GEMMs are shorter and its launches more, and at twice that work an H200 still waits.
 
 
 class Replays:
@@ -78,13 +80,15 @@ class _Call:
         self.mark: Any = None
         self.buffers: Any = None
         self.is_served, self.size = False, 0
+        self.in_fp8 = record.request is not None and record.request.fp8
         self.home: Bucket | None = None  # Where the graphs for this call's size are, if it may have any.
         self.wanted: Bucket | None = None  # That of its tokens, if they could be rounded up.
 
     def begin(self, form: Form, x: Tensor) -> None:
         kept, batch = self.kept, CURRENT.batch
         self.is_served = cuda.has_graphs(x.device) and may_wait(x) and not is_watched(nn.Module)
-        self.is_served &= x.dim() > 1 and rounded(x.shape[:-1].numel()) * x.shape[-1] ** 2 < _MOST_WORK
+        most = _MOST_WORK * (_IN_FP8 if self.in_fp8 else 1)
+        self.is_served &= x.dim() > 1 and rounded(x.shape[:-1].numel()) * x.shape[-1] ** 2 < most
         if not self.is_served:
             return
         is_new, is_first, kept.latest = form != kept.latest, kept.latest is None, form
@@ -195,6 +199,8 @@ class _Call:
         like = next(
             (each.slots for each in others if each.is_current() and can_follow(slots, each.slots)), ()
         )
+        if self.in_fp8 and like and is_few(slots[0].inputs[0]) != is_few(like[0].inputs[0]):
+            like = ()  # Only one of them multiplies in FP8.
         try:
             capture(slots, self.buffers, pool, like)
         except Refusal as refusal:
