@@ -16,10 +16,12 @@ from polykernel.layers.linear import fp8_planning, tiles
 from polykernel.layers.stack import capture, replays
 from polykernel.measure.compare.lora import quantized
 from polykernel.ops import fp8
+from polykernel.ops.activation.gating import SPLIT
 from polykernel.ops.lora import Adapter
 from polykernel.ops.projection import fp8 as groups
 from polykernel.ops.projection.core import Group, Linear
 from polykernel.ops.projection.grouped import project_group
+from polykernel.ops.projection.grouped_mlp import Mlp, run_mlp
 
 HOPPER = polykernel.Device("cuda", polykernel.CUDAProperties(90, 90))
 
@@ -133,6 +135,19 @@ def test_adapters_add_to_exact_products(device, ranks, dropout, monkeypatch):
         outputs = project_group(group, x)
         found.append((outputs, torch.autograd.grad(outputs, [x, layers[1].adapters[0].down], grads)))
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tile", [0, 16])
+def test_an_mlp_gives_the_numbers_of_its_parts(device, tile, monkeypatch):
+    if device.type != "cpu" and not fp8.has_fp8(device):
+        pytest.skip("needs a GPU with FP8")
+    monkeypatch.setattr(groups, "LEAST_ROWS", 16)
+    x, *tensors = (torch.randn(shape).to(device, torch.bfloat16) for shape in ((32, 16), *[(16, 16), 16] * 3))
+    layers = [*map(Linear, tensors[::2], tensors[1::2])]
+    first, last = (groups.Fp8Group(each, device, [True] * len(each)) for each in (layers[:2], layers[2:]))
+    expected = project_group(last, SPLIT["silu"](*project_group(first, x)))[0]
+    monkeypatch.setattr(last, "write", None)
+    assert run_mlp(Mlp(first, SPLIT["silu"], last, tile), x).equal(expected)
 
 
 @pytest.mark.parametrize("way", ["bf16", "autocast", "checkpoints", "reentrant", "tiles"])

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polykernel.ops import fp8
+from polykernel.ops.activation.gating import PACKED, SPLIT
 from polykernel.ops.fp8 import reference
 from polykernel.runtime import program
 
@@ -38,6 +39,28 @@ def test_the_casts_are_the_references(device, dtype, rows, widths):
     for with_transpose in (False, True):
         found = fp8.for_backward(matrices[-1:], matrices, with_transpose)
         assert_same(flat(found), reference.for_backward(plain[-1:], plain, with_transpose))
+
+
+@pytest.mark.parametrize(
+    ("gating", "width"),
+    [
+        *((each, 272) for each in SPLIT.values()),
+        (PACKED["silu", True], 48),
+        (PACKED["gelu", False], 48),
+        (SPLIT["silu"], 14336),
+        (PACKED["silu", True], 2**16 + 16),  # No program holds such a row.
+    ],
+    ids=lambda each: getattr(each, "operator", each),
+)
+def test_an_activation_is_cast_as_if_it_had_been_stored(device, gating, width):
+    factors = (
+        [matrix(device, 3, 2 * width)] if gating.formula.packed else [matrix(device, 3, width) for _ in "gu"]
+    )
+    factors[0][0], weight = 0, matrix(device, 1, width)
+    found = fp8.for_gated(gating, factors, weight)
+    assert_same(flat(found), reference.for_forward(gating(*factors).cpu(), [weight.cpu()]))
+    factors[0][1, 5] = torch.nan
+    assert fp8.for_gated(gating, factors, weight)[0][1].isfinite().tolist() == [[True], [False], [True]]
 
 
 def test_no_scale_depends_on_what_its_memory_held(device, monkeypatch):

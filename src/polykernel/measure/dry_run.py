@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..hardware import Chip, target
 from ..hardware.vendors import override_chip
+from ..ops import fp8
 from ..ops._plans import forget_plans
 from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import CATALOGUE, Maker
@@ -103,7 +104,7 @@ def _calls(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
 
 
 def _in_fp8(make: Maker) -> None:
-    """Trained, and frozen under adapters. Weights in another dtype than bf16 are autocast's."""
+    """Trained, and frozen under adapters. Under autocast the weights need not be in bf16."""
 
     def group(rank: int, width: int, *heights: int) -> Group:
         layers = [
@@ -114,6 +115,10 @@ def _in_fp8(make: Maker) -> None:
 
     for rank in (0, 16):
         _layer(partial(group, rank), make(4096, 4096, dtype=torch.bfloat16))
+    fp8.for_backward([make(14336, 4096, dtype=torch.float32)], (), False)
+    for gating, width in (*product(SPLIT.values(), (8192, 14336)), (SPLIT["silu"], 28672)):
+        factor = make(4096, width, dtype=torch.bfloat16)
+        fp8.for_gated(gating, [factor, factor], make(4096, width, dtype=torch.float32))
 
 
 def _project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor | None:

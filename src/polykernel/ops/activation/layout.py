@@ -29,7 +29,7 @@ def forward(plan: Plan, formula: Formula, x: Buffer, up: Buffer | None, out: Buf
     """A backend gets the rows of the gate, up and `out = function(gate) * up`. All share a dtype."""
     rows: list[Rows | None]
     if formula.packed:
-        grid, rows = _row_grid(out), [*_halves(plan, formula, x), plan.rows(out)]
+        grid, rows = _row_grid(out), [*halves_of(plan, formula, x), plan.rows(out)]
     else:
         grid, rows = _alike(plan, [x, up], [out])
     plan.kernels(__package__).run(plan, "forward", formula, grid, rows)
@@ -56,7 +56,7 @@ def plan_backward(
     """`out` is forward's result once more, for a caller who did not keep it."""
     rows: list[Rows | None]
     if formula.packed and d_x:
-        halves = *_halves(plan, formula, x), *_halves(plan, formula, d_x)
+        halves = *halves_of(plan, formula, x), *halves_of(plan, formula, d_x)
         grid, rows = _row_grid(grad), [plan.rows(grad), *halves, out and plan.rows(out)]
     else:
         grid, rows = _alike(plan, [grad, x, up], [d_x, d_up, out])
@@ -82,7 +82,7 @@ def _alike(
     return grid, [buffer and plan.rows(buffer, order) for buffer in inputs + outputs]
 
 
-def _halves(plan: Plan, formula: Formula, packed: Buffer) -> tuple[Rows, Rows]:
+def halves_of(plan: Plan, formula: Formula, packed: Buffer) -> tuple[Rows, Rows]:
     """The gate and up halves of a `[..., 2 * width]` tensor."""
     first = plan.rows(packed)
     second = first.shifted(packed.shape[-1] // 2)

@@ -14,10 +14,11 @@ from ..._compat.tensors import scaled_mm
 from ...hardware import describe
 from ...runtime.backends import kernel_backend
 from ...runtime.plan import VECTOR_BYTES, backend_module
+from ..activation.gating import Gating
 from . import reference
 from .reference import MULTIPLE, Quantized
 
-__all__ = ["MULTIPLE", "Quantized", "for_backward", "for_forward", "has_fp8", "product"]
+__all__ = ["MULTIPLE", "Quantized", "for_backward", "for_forward", "for_gated", "has_fp8", "product"]
 
 
 def has_fp8(device: torch.device) -> bool:
@@ -28,6 +29,14 @@ def for_forward(x: Tensor, weights: Sequence[Tensor]) -> list[Quantized]:
     """The left operand `x`, and then each weight's transpose as a right one."""
     found = _casts(x).for_forward(x, weights)
     return [*zip(found[::2], found[1::2], strict=True)]
+
+
+def for_gated(gating: Gating, factors: Sequence[Tensor], weight: Tensor) -> list[Quantized]:
+    """`for_forward(gating(*factors), [weight])`, by a kernel that does not store the activation."""
+    if (casts := _casts(factors[0])) is reference:
+        return for_forward(gating(*factors), (weight,))
+    codes, scales, *right = casts.for_gated(gating.formula, factors, weight)
+    return [(codes, scales), (right[0], right[1])]
 
 
 def for_backward(right: Sequence[Tensor], left: Sequence[Tensor], with_transpose: bool) -> list[Quantized]:

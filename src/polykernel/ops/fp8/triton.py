@@ -12,6 +12,8 @@ from ...runtime.backends import interpreting
 from ...runtime.plan import Buffer, Plan
 from ...runtime.triton_launch import launch
 from .._plans import planned
+from ..activation import triton as activation
+from ..activation.layout import Formula, Grid, halves_of
 from . import triton_kernels
 from .reference import E4M3, MULTIPLE
 
@@ -26,6 +28,40 @@ Part = tuple[Any, ...]
 @planned
 def for_forward(plan: Plan, x: Buffer, weights: Sequence[Buffer]) -> list[Buffer]:
     return [*_by_rows(plan, x, False), *(each for w in weights for each in _by_rows(plan, w, True))]
+
+
+@planned
+def for_gated(plan: Plan, formula: Formula, factors: Sequence[Buffer], weight: Buffer) -> list[Buffer]:
+    gate, up = halves_of(plan, formula, factors[0]) if formula.packed else map(plan.rows, factors)
+    chip, rows, width = (
+        describe(plan.device),
+        factors[0].shape[0],
+        factors[0].shape[1] // (1 + formula.packed),
+    )
+    sizes = {"width": width, "element_bytes": gate.buffer.dtype.itemsize}
+    tile = plan_rows(chip, **sizes, max_rows=1, row_stride=0, live_copies=4, thread_elements=16)
+    if tile.cols < width:
+        product = plan.empty((rows, width), gate.buffer.dtype)
+        activation.run(
+            plan, "forward", formula, Grid(rows, width, False, width), [gate, up, plan.rows(product)]
+        )
+        return [*_by_rows(plan, product, False), *_by_rows(plan, weight, True)]
+    codes, scales = plan.empty((rows, width), E4M3), plan.empty((rows, 1), torch.float32)
+    launch(
+        plan,
+        triton_kernels.cast_gated_rows,
+        grid=plan_grid(chip, rows),
+        tile=tile,
+        pointers=[gate.buffer, up.buffer, _as_bits(codes), _as_bits(scales)],
+        scalars=[rows],
+        flush_subnormals=formula.function == "gelu",
+        WIDTH=width,
+        GATE_STRIDE=gate.stride,
+        UP_STRIDE=up.stride,
+        FUNCTION=formula.function,
+        NATIVE=chip.has_fp8 and not interpreting(),
+    )
+    return [codes, scales, *_by_rows(plan, weight, True)]
 
 
 @planned

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
+from ...runtime.triton_math import branchless_divide, exp, round_to
 from ...runtime.triton_tiles import load_tile, own_tiles, row_mask, tile_pointers
+from ..activation.triton_kernels import activate
 from ..mx.triton_codes import encode, scale_byte, size_of
 from . import reference
 
@@ -63,6 +65,36 @@ def cast_rows(
             inside = col + tl.arange(0, COLS)[None, :] < WIDTH
             found = _codes(load_tile(x, STRIDE, row, col, inside), scale[:, None], NATIVE)
             tl.store(tile_pointers(codes, WIDTH, row, col, inside), found, inside)
+
+
+@kernel
+def cast_gated_rows(
+    gate: tl.tensor,
+    up: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    NATIVE: tl.constexpr,
+    COLS: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    """A program holds a whole row, and rounds it as `activation_forward` does."""
+    first, end, step = own_tiles(rows, LOOPS)
+    for index in range(first, end, step):
+        row, inside = tl.cast(index, tl.int64), tl.arange(0, COLS)[None, :] < WIDTH
+        x, factor = load_tile(gate, GATE_STRIDE, row, 0, inside), load_tile(up, UP_STRIDE, row, 0, inside)
+        if FUNCTION == "silu":  # A division's branches would take the registers of a second program.
+            value = branchless_divide(x, 1.0 + exp(-x))
+        else:
+            value, _ = activate(x, 0.0, FUNCTION, True)
+        value = round_to(round_to(value, gate) * factor, gate)
+        scale = _scale(tl.max(size_of(value), 1))
+        tl.store(scales + row + tl.arange(0, 1), scale)
+        tl.store(tile_pointers(codes, WIDTH, row, 0, inside), _codes(value, scale[:, None], NATIVE), inside)
 
 
 @kernel

@@ -62,6 +62,8 @@ def expand(
 ) -> None:
     gemm, widths = plan_adapter(describe(plan.device), rank, "expand"), [each.shape[1] for each in outputs]
     strips, (rows, total) = sum(-(-width // gemm.cols) for width in widths), narrow.shape
+    # Left to itself, that compiler spills with most of the registers unused.
+    is_crowded = adds and is_up and describe(plan.device).scarce_registers
     launch_tiles(
         plan,
         triton_kernels.expand,
@@ -69,6 +71,7 @@ def expand(
         tiles=strips * -(-rows // gemm.rows),
         pointers=[*three(outputs), *three(biases), mask, narrow, factors],
         scalars=[rows, strips],
+        registers=128 if is_crowded else None,
         reads_rows=False,
         **numbered("WIDTH", widths),
         NARROW=total,

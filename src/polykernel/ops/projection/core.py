@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..._compat.versions import have_changed, version_of
+from ..activation.gating import Gating
 from ..lora import Adapter, Masks, dropout_mask, products_of
 from ..lora.reference import add_product, weight_gradient
 
@@ -123,6 +124,10 @@ class Group:
             self.products.write(outputs, narrow, biases)
         for output, (weight, _, adapters), bias in zip(outputs, self.layers, biases, strict=True):
             add_product(output, x, self._dense(weight).t(), bias, is_first=not (narrow and adapters))
+
+    def write_gated(self, output: Tensor, gating: Gating, factors: list[Tensor]) -> bool:
+        """Whether it has written its one layer's output for `gating(*factors)`, without storing that."""
+        return False
 
     def write_input_gradient(
         self, d_x: Tensor, grads: Sequence[Any], d_narrow: Sequence[Tensor], masks: Masks

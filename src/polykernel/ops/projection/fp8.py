@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import fp8
 from .._gemm import addmm_, mm_into
+from ..activation.gating import Gating
 from ..lora import Masks
 from .core import Group, Linear
 
@@ -41,6 +42,14 @@ class Fp8Group(Group):
         if narrow:
             self.products.write(outputs, narrow, [None] * len(outputs), adds=True)
         return None
+
+    def write_gated(self, output: Tensor, gating: Gating, factors: list[Tensor]) -> bool:
+        if self.members or output.shape[0] < LEAST_ROWS:  # Adapters read the activation itself.
+            return False
+        rows, weight = fp8.for_gated(gating, factors, *self._matrices(self._chosen))
+        factors.clear()
+        fp8.product(rows, weight, self._bias(self.layers[0]), output, is_fast=True)
+        return True
 
     def write_input_gradient(
         self, d_x: Tensor, grads: Sequence[Any], d_narrow: Sequence[Tensor], masks: Masks

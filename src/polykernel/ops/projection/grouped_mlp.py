@@ -106,9 +106,11 @@ def _unpacked(mlp: Mlp, saved: list[Any]) -> tuple[list[Any], ...]:
 
 def _write(mlp: Mlp, output: Tensor, inputs: Sequence[Tensor], saved: list[Any]) -> None:
     for tile in _tiles(mlp, inputs, saved):
+        if mlp.last.write_gated(rows := output[tile.rows] if mlp.tile else output, mlp.gating, tile.factors):
+            continue
         product, narrow = _activation(mlp, tile)
         tile.factors.clear()
-        mlp.last.write([output[tile.rows] if mlp.tile else output], product, narrow)
+        mlp.last.write([rows], product, narrow)
         del product
 
 
