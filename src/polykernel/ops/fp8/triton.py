@@ -33,18 +33,14 @@ def for_forward(plan: Plan, x: Buffer, weights: Sequence[Buffer]) -> list[Buffer
 @planned
 def for_gated(plan: Plan, formula: Formula, factors: Sequence[Buffer], weight: Buffer) -> list[Buffer]:
     gate, up = halves_of(plan, formula, factors[0]) if formula.packed else map(plan.rows, factors)
-    chip, rows, width = (
-        describe(plan.device),
-        factors[0].shape[0],
-        factors[0].shape[1] // (1 + formula.packed),
-    )
+    chip, (rows, width) = describe(plan.device), factors[0].shape
+    width //= 2 if formula.packed else 1
     sizes = {"width": width, "element_bytes": gate.buffer.dtype.itemsize}
     tile = plan_rows(chip, **sizes, max_rows=1, row_stride=0, live_copies=4, thread_elements=16)
     if tile.cols < width:
         product = plan.empty((rows, width), gate.buffer.dtype)
-        activation.run(
-            plan, "forward", formula, Grid(rows, width, False, width), [gate, up, plan.rows(product)]
-        )
+        grid = Grid(rows, width, flat=False, grain=width)
+        activation.run(plan, "forward", formula, grid, [gate, up, plan.rows(product)])
         return [*_by_rows(plan, product, False), *_by_rows(plan, weight, True)]
     codes, scales = plan.empty((rows, width), E4M3), plan.empty((rows, 1), torch.float32)
     launch(
