@@ -492,3 +492,21 @@ def test_copies_and_restore(place, monkeypatch):
     assert_agree(models)
     assert counts(models[0], "decoding") == (1, 0)
     assert "generate" not in vars(polykernel.restore(models[0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|torch.jit.script)")
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: torch.eye(3).to_sparse(), "cannot be watched"),
+        (lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), "cannot be watched"),
+        (lambda: nn.Parameter(torch.eye(3).to_sparse()), "cannot be watched"),
+        (lambda: (loop := []).append(loop) or loop, "cannot be watched"),
+        (lambda: torch.jit.script(nn.Linear(2, 2)), "compiled"),
+    ],
+)
+def test_an_attribute_that_cannot_be_watched(place, make, reason):
+    assert_agree(models := twins(place, layers=1))
+    models[0].extra = make()
+    assert_agree(models)
+    assert counts(models[0], "decoding") == (1, 1) and reason in reasons(models[0], "decoding")

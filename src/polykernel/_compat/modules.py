@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.jit import ScriptModule
 from torch.nn import Linear, Module
 from torch.nn.modules import linear
 
@@ -87,7 +88,9 @@ _COMPILED_CALL = (
 
 
 def is_compiled(module: Module) -> bool:
-    """By `module.compile()`, or by torch.compile of it or of its forward. If that cannot be told, it is."""
+    """By TorchScript, `module.compile()`, or torch.compile of it or its forward. If unknown, it is."""
+    if isinstance(module, ScriptModule):
+        return True
     attributes = module.__dict__
     forward = attributes.get("forward") or type(module).forward
     is_wrapped = hasattr(getattr(forward, "__func__", forward), "_torchdynamo_orig_callable")

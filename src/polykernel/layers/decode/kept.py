@@ -91,6 +91,9 @@ class Kept:
             known.refusal = "a profiler was running"
             return model(**inputs)
         version = self._version_of(model, form) or _Version(state_of(model), process_settings(form.device))
+        if version.state.refusal:
+            known.refusal, known.wanted, known.patience = version.state.refusal, 0, known.patience * _BACK_OFF
+            return model(**inputs)
         python = Trace(trusts_our_reads=True)
         if any(map(is_compiled, model.modules())):
             outputs, python.refusal = model(**inputs), "a part of it is compiled"

@@ -110,6 +110,6 @@ def _may_be_copied(modules: Sequence[nn.Module]) -> bool:
     wrapped = any("forward" in vars(each) and not is_ours(each, "forward") for each in modules)
     has_hooks = is_watched(nn.Module) or any(any(forward_hooks(each)) for each in modules)
     has_experts = any(isinstance(getattr(record_of(each), "formula", None), Experts) for each in modules)
-    return not (
-        wrapped or has_hooks or has_experts or has_callbacks(modules) or any(map(is_compiled, modules))
-    )
+    if wrapped or has_hooks or has_experts or has_callbacks(modules) or any(map(is_compiled, modules)):
+        return False
+    return state_of(modules[0]).refusal is None

@@ -70,19 +70,28 @@ class State:
         self._seen: set[int] = set()
         self._kept: list[object] = []  # So that no other object gets one of the ids.
         self._modules: list[Any] = [layer]
-        with without_subclass_hooks():
-            root, *others = layer.modules()
-            self._description = [
-                self._describe_attributes(root, unread),
-                *map(self._describe_attributes, others),
-            ]
-            self._values = [*chain.from_iterable(self._plain)]
-            values = [*chain.from_iterable(self._views)]
-            self._is_tensor = [isinstance(value, Tensor) for value in values]
-            self._ids, self._tensors = [*map(id, values)], self._facts(values)
-            self._addresses = [table[name].data_ptr() for table, name in self._homes]
+        self._values: list[Any] = []
+        self._description: list[object] = []
+        self.refusal: str | None = None
+        """With one, it never holds."""
+        try:
+            with without_subclass_hooks():
+                self._read(*layer.modules())
+        except Exception:  # An attribute may be anything, such as a list that contains itself.
+            self.refusal = "it has an attribute that cannot be watched, such as a sparse tensor"
         held = self._views, self._empty, self._plain, self._homes, self._kept, self._values, self._description
         self._modules = [ref(each, partial(clear_lists, *held)) for each in self._modules]
+
+    def _read(self, root: nn.Module, *others: nn.Module) -> None:
+        self._description += (
+            self._describe_attributes(root, self._unread),
+            *map(self._describe_attributes, others),
+        )
+        self._values += chain.from_iterable(self._plain)
+        values = [*chain.from_iterable(self._views)]
+        self._is_tensor = [isinstance(value, Tensor) for value in values]
+        self._ids, self._tensors = [*map(id, values)], self._facts(values)
+        self._addresses = [table[name].data_ptr() for table, name in self._homes]
 
     def _watch(self, table: dict[str, Any], unread: Collection[str] = ()) -> None:
         self._follow(table, _Without(table, unread) if unread else table.values())
@@ -98,16 +107,21 @@ class State:
         return self.is_untouched() or self.adopt(State(layer, self._unread))
 
     def is_untouched(self) -> bool:
+        if self.refusal:
+            return False
         plain, values = [*chain.from_iterable(self._plain)], [*chain.from_iterable(self._views)]
         is_same = len(plain) == len(self._values) and not any(map(is_not, plain, self._values))
         if is_same and not any(self._empty) and [*map(id, values)] == self._ids:
-            with without_subclass_hooks():
-                return self._facts(values) == self._tensors
+            try:
+                with without_subclass_hooks():
+                    return self._facts(values) == self._tensors
+            except (RuntimeError, TypeError):  # Another kind of object has taken a tensor's id.
+                pass
         return False
 
     def adopt(self, now: "State") -> bool:
         """If it is the same. A setting may have been put back, as an equal object."""
-        if now._description != self._description:
+        if self.refusal or now.refusal or now._description != self._description:
             return False
         vars(self).update(vars(now))
         return True
