@@ -1,6 +1,7 @@
 """Which operators a traced step becomes, and that it still gives the untouched model's numbers."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from layers.models import causal_lm, mixture
 from layers.test_mxfp4 import checkpoint, dequantised, load
 
 import polykernel
+from polykernel.layers.decode import tracing
 from polykernel.layers.decode.fusion.uses import name_of
 from polykernel.layers.stack.purity import Trace
 from polykernel.runtime import backends
@@ -140,3 +142,24 @@ def test_attention_that_does_more_with_its_sinks_runs_itself(place, monkeypatch)
     monkeypatch.setattr(module, "repeat_kv", eval("lambda x, n: x.repeat(1, n, 1, 1)", vars(module)))
     assert_agree(models := twins(place, "gpt_oss", num_local_experts=4))
     assert "decode_attention" not in map(name_of, programs(models[0])[-1].nodes)
+
+
+def test_a_trace_holds_no_temporaries():
+    x, weight, alive = torch.ones(4), torch.ones(4), []
+
+    def step():
+        storage = weakref.ref((weight * 2).untyped_storage())
+        alive.append(storage() is not None)
+        return [x * (weight * 3)]
+
+    program = tracing.trace(step, {"x": x})
+    assert alive == [False] and program.run({"x": x})[0].equal(3 * x)
+
+
+def test_doras_identity_matrices_are_not_kept(place):
+    torch.manual_seed(0)
+    base = causal_lm("llama", layers=1, intermediate_size=300, initializer_range=0.2).to(place)
+    eager = adapted(base, use_dora=True, target_modules=["down_proj"]).eval()
+    assert_agree((model := polykernel.kernelize(copy.deepcopy(eager)), eager))
+    constants = (x.memory.constant for node in programs(model)[-1].nodes for x in node.operands)
+    assert sum(each.nbytes() for each in constants if each is not None) < 300 * 300

@@ -1,8 +1,8 @@
-"""Recording the operators of a step. What follows from no input or weight is computed once, here."""
+"""Recording the operators of a step. A small constant is computed once, here."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ..stack.purity import require_capturable
 from .program import Memory, Node, Operand, Program, leaves
 
 _CHANGES_MEMORY = ("set_", "resize_", "resize_as_", "_lazy_clone")
+_MOST_CONSTANT_BYTES = 2**18  # DoRA, for one, makes a matrix as large as a weight in each layer.
 
 
 def trace(
@@ -46,9 +47,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.nodes: list[Node] = []
-        self._memories: dict[
-            int, tuple[Any, Memory]
-        ] = {}  # Each storage stays, so that no other gets its id.
+        # By storage. Together, a step's temporaries may be larger than its weights.
+        self._memories = WeakKeyDictionary[Any, Memory]()
         self._read: set[Memory] = set()
         self._device, self._writable = next(iter(inputs.values())).device, writable
         for name, x in inputs.items():
@@ -58,13 +58,12 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
     def operand(self, x: Tensor) -> Operand:
         if x.layout is not torch.strided or x.is_conj() or x.is_neg():
             raise Refusal("its step has a sparse or conjugate tensor")
-        known = self._memories.get(id(storage := x.untyped_storage()))
-        memory = known[1] if known else self._assign(x, Memory(weight=ref(storage)))
+        storage = x.untyped_storage()
+        memory = self._memories.get(storage) or self._assign(x, Memory(weight=ref(storage)))
         return Operand(memory, x.dtype, int(x.storage_offset()), (*x.shape,), x.stride())
 
     def _assign(self, x: Tensor, memory: Memory) -> Memory:
-        storage = x.untyped_storage()
-        self._memories[id(storage)] = storage, memory
+        self._memories[x.untyped_storage()] = memory
         return memory
 
     def __torch_dispatch__(
@@ -99,14 +98,21 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             {key: mapped(self.operand, Tensor, x) for key, x in kwargs.items()},
         )
         result = func(*args, **kwargs)
+        if is_constant and not written and self._is_made_anew([*tensors_in([result])], tensors):
+            require_capturable(func, tensors)
+            is_constant = False
         results = [self._result(each, is_constant) for each in leaves(result)]
         if not is_constant and (written or any(results)):
             self.nodes.append(Node(func, *given, results, written))
             self._read.update(memories[name == "copy_" :])
         return result
 
+    def _is_made_anew(self, results: list[Tensor], operands: list[Tensor]) -> bool:
+        is_large = any(x.untyped_storage().nbytes() > _MOST_CONSTANT_BYTES for x in results)
+        return is_large and all(x.device == self._device for x in (*results, *operands))
+
     def _result(self, x: object, is_constant: bool) -> Operand | None:
-        if not isinstance(x, Tensor) or id(storage := x.untyped_storage()) in self._memories:
+        if not isinstance(x, Tensor) or (storage := x.untyped_storage()) in self._memories:
             return None
         self._assign(x, Memory(constant=storage if is_constant else None))
         return self.operand(x)
