@@ -11,7 +11,7 @@ from layers.generating import NEW, assert_agree, generated, programs, twins
 from layers.models import mixture
 
 import polykernel
-from polykernel.layers.decode import host, runner
+from polykernel.layers.decode import cache, host, runner
 from polykernel.layers.decode.fusion.uses import name_of
 from support.graphs import only_on_host
 
@@ -93,3 +93,22 @@ def test_it_holds_neither_weights_nor_a_large_cache(place, monkeypatch):
     weight.data = weight.data.clone()
     gc.collect()
     assert len(held) > 1 and not any(each() is not None for each in held)
+
+
+@only_on_host
+def test_the_cache_is_grown_and_given_back_layer_by_layer(place, monkeypatch):
+    generated(model := twins(place, layers=3)[0])
+    made, alive, allocate, read = [], [], cache.StaticCache.allocate, cache._read
+
+    def count():
+        alive.append(sum(each() is not None for each in made))
+
+    def allocating(*args):
+        made.append(weakref.ref((pair := allocate(*args))[0]))
+        count()
+        return pair
+
+    monkeypatch.setattr(cache.StaticCache, "allocate", allocating)
+    monkeypatch.setattr(cache, "_read", lambda *args: count() or read(*args))
+    generated(model)
+    assert len(made) > 3 and max(alive) == 4 and alive[-1] == 1

@@ -89,6 +89,7 @@ class Runner:
         if cache.length == cache.capacity or not self._is_bound:
             with plainly():
                 if cache.length == cache.capacity:
+                    self._drop_host_graph()
                     cache.grow(capacity_for(cache.length, self._end - cache.length), self._fill)
                 self._capture(self._bind(model, inputs))
         self._feed(inputs)
@@ -119,6 +120,7 @@ class Runner:
     def close(self, *, gives_back: bool) -> None:
         try:
             if gives_back:
+                self._drop_host_graph()
                 self.cache.give_back()
         finally:
             self.cache.leave_source()
@@ -126,8 +128,13 @@ class Runner:
             if self.cache.nbytes > _KEPT_BYTES:
                 self.cache.tensors.clear()
                 self.cache.rings = {}
-            if self._is_on_host and not self.cache.tensors:  # Its graph would hold on to them.
-                self._graph, self._captured = host.Graph(), None
+            if not self.cache.tensors:
+                self._drop_host_graph()
+
+    def _drop_host_graph(self) -> None:
+        """It holds the cache's tensors, which should go layer by layer."""
+        if self._is_on_host:
+            self._graph, self._captured = host.Graph(), None
 
     @property
     def _inputs(self) -> dict[object, Tensor]:
