@@ -103,3 +103,16 @@ def test_a_lone_layers_output_may_be_overwritten_and_differentiated_twice():
     torch.testing.assert_close(
         *((a, b, torch.autograd.grad(a.sum(), x)) for a, b, x in found), rtol=1e-3, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("made", ["weights", "input"])
+def test_a_frozen_model_takes_inference_tensors(made):
+    def output(model):
+        with torch.inference_mode():
+            model = copy.deepcopy(model) if made == "weights" else model
+        with torch.inference_mode(made == "input"):
+            x = torch.linspace(-1, 1, 320).view(2, 5, 32)
+        return model.model.layers[0].mlp(x)
+
+    models = [each.requires_grad_(False) for each in twins(causal_lm("llama", layers=1))]
+    torch.testing.assert_close(*map(output, models), rtol=1e-3, atol=1e-4)

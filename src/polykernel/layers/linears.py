@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, strided
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, strided
 from torch.compiler import is_compiling
 
 from .._compat.modes import intercepted
@@ -52,6 +52,9 @@ def _gains(layer: Any, x: Tensor) -> bool:
     if weight.shape[1:] != x.shape[-1:] or any(
         t is not None and t.dtype not in KERNEL_DTYPES for t in parameters
     ):
+        return False
+    # Autograd's functions ask for versions, which inference tensors lack.
+    if is_grad_enabled() and (is_inference_mode_enabled() or x.is_inference() or weight.is_inference()):
         return False
     return gains(x.shape[:-1].numel(), x.shape[-1], len(weight), dtype)
 
