@@ -46,7 +46,7 @@ def census_of(model: Module) -> Census:
         place = places[module] = len(places)
         own = module.__dict__
         if _IS_KNOWN:
-            inside, parameters = own["_modules"], own["_parameters"]
+            inside, parameters = module._modules, module._parameters  # A traced module has them elsewhere.
         else:
             inside, parameters = children(module), own_parameters(module)
         if inside:
@@ -62,7 +62,7 @@ def census_of(model: Module) -> Census:
             key = (type(module), *names) if key in groups else key
             read, values, _ = groups.setdefault(key, (_reader(names), [], names))
             values += read(own)
-        values += module, place, parameters.get("weight")
+        values += module, place, parameters["weight"] if "weight" in parameters else None  # noqa: SIM401
     return Census([*places], [_alike(values, names) for _, values, names in groups.values()], hooked)
 
 
@@ -77,7 +77,7 @@ def _alike(values: list[Any], names: list[str]) -> Alike:
 
 
 def parameter_tables(modules: Sequence[Module]) -> Iterable[Mapping[str, Any]]:
-    return [each.__dict__["_parameters"] for each in modules] if _IS_KNOWN else map(own_parameters, modules)
+    return [each._parameters for each in modules] if _IS_KNOWN else map(own_parameters, modules)
 
 
 def modules_in(model: Module) -> list[Module]:

@@ -72,6 +72,15 @@ else:
         return dict(module.named_buffers(recurse=False, remove_duplicate=False))
 
 
+def forward_of(cls: type) -> Any:
+    """TorchScript's classes raise for theirs, and get one that nothing recognises."""
+    return getattr(cls, "forward", _unknown_forward)
+
+
+def _unknown_forward(*args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError
+
+
 def bare_copy(module: Module) -> Module:
     """With its class and plain attributes, and no parameters, buffers, submodules or hooks."""
     bare = object.__new__(type(module))

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat.modules import ACCELERATE_FORWARD, REPLICATE
+from .._compat.modules import ACCELERATE_FORWARD, REPLICATE, forward_of
 from .decorators import wrapper_chain
 from .forwards import forward_function
 from .handle import Handle, bound_to, make_strong, module_of
@@ -36,13 +36,15 @@ def free_slot(module: nn.Module) -> str | None:
     attributes = vars(module)
     slot = ACCELERATE_FORWARD if all(name in attributes for name in _SLOTS) else "forward"
     current = attributes.get(slot)
-    is_free = current is None or current == MethodType(type(module).forward, module) or is_ours(module, slot)
+    is_free = (
+        current is None or current == MethodType(forward_of(type(module)), module) or is_ours(module, slot)
+    )
     return slot if is_free else None
 
 
 def can_wrap(module: nn.Module, plan: Record) -> bool:
     try:
-        wrapper_chain(type(module).forward)
+        wrapper_chain(forward_of(type(module)))
     except LookupError:
         return False
     return free_slot(module) is not None and isinstance(plan.recipe or (), tuple)
@@ -92,7 +94,7 @@ def uninstall(module: nn.Module) -> None:
     if is_ours(module, "forward"):
         del attributes["forward"]
     if is_ours(module, ACCELERATE_FORWARD):
-        attributes[ACCELERATE_FORWARD] = MethodType(type(module).forward, module)
+        attributes[ACCELERATE_FORWARD] = MethodType(forward_of(type(module)), module)
     for name in (ATTRIBUTE, *_added_methods(attributes)):
         attributes.pop(name, None)
     if handle is not None:  # Somebody's wrapper may hold on to the forward.
@@ -103,7 +105,7 @@ def follow_fsdp(module: nn.Module) -> None:
     """FSDP gives a layer a subclass, around whose forward transformers puts its checkpointing once more."""
     if (record := record_of(module)) is None or not isinstance(record.recipe, tuple):
         return
-    forward, original = type(module).forward, getattr(record.function, "__wrapped__", None)
+    forward, original = forward_of(type(module)), getattr(record.function, "__wrapped__", None)
     if is_ours(module, "forward") and getattr(forward, "__wrapped__", None) is original:
         with suppress(LookupError):
             function = forward_function(forward, record.recipe)
@@ -220,7 +222,7 @@ _MAKER = _Maker()
 def new_module(make: Callable[..., nn.Module], args: Any, slots: Collection[str]) -> nn.Module:
     module = make(*args)
     if ACCELERATE_FORWARD in slots:
-        vars(module)[ACCELERATE_FORWARD] = MethodType(type(module).forward, module)
+        vars(module)[ACCELERATE_FORWARD] = MethodType(forward_of(type(module)), module)
     return module
 
 

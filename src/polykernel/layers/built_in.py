@@ -17,7 +17,16 @@ from .._compat.modules import has_hooks, own_parameters
 from ..ops._context import widens_under_autocast
 from ..ops.grouped_norm.reference import is_channels_last
 from ..recognize import Activation, ComposedNorm, Formula, GroupNorm, Norm, Rope, compose, facts_hold, read
-from .calls import CLASS_CHANGED, count_call, count_fallback, is_dense, is_ordinary, replayed
+from .calls import (
+    CANNOT_SAVE,
+    CLASS_CHANGED,
+    cannot_save,
+    count_call,
+    count_fallback,
+    is_dense,
+    is_ordinary,
+    replayed,
+)
 from .overwritten import saving_copies
 
 # Below this many elements a launch costs more than the work, and torch's own call from C++ is the cheapest.
@@ -50,7 +59,7 @@ class BuiltInLayer(nn.Module):
         elif not (output := why_own_code(formula, args[0])):
             output = current_formula(self, record)
             if is_grad_enabled():
-                output = replayed(self, "formula", output)
+                output = CANNOT_SAVE if cannot_save() else replayed(self, "formula", output)
             if not isinstance(output, str):
                 output = _KERNELS[kind](self, formula, args, kwargs)
                 if not isinstance(output, str):

@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import Tensor, is_grad_enabled, strided
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, strided
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._compat.autograd import saved_tensors_hooks
@@ -26,6 +26,7 @@ from .recomputation import PASS, Unasked, start_recording
 Answer = TypeVar("Answer")
 
 CLASS_CHANGED = "the forward of its class has changed since kernelize"
+CANNOT_SAVE = "gradients were enabled in inference mode"
 CLOCK = count().__next__
 
 _WHY_REFERENCE = new_cache()
@@ -76,11 +77,12 @@ def guarded_method(original: Callable[..., Any], replacement: Callable[..., Any]
         record = getattr(self, "_polykernel", None)
         if record is not None and record.function is not None and record.function._polykernel_body is body:
             holds = definition.holds if is_dynamo_compiling() else is_current(None)
-            if replayed(self, "class", holds and type(self).forward is original):
+            is_same = replayed(self, "class", holds and type(self).forward is original)
+            if is_same and not (is_grad_enabled() and cannot_save()):
                 return replacement(self, *args, **kwargs)
             for outcome in record.outcomes:
                 if outcome.replaced:
-                    count_fallback(self, outcome.kind, CLASS_CHANGED)
+                    count_fallback(self, outcome.kind, CANNOT_SAVE if is_same else CLASS_CHANGED)
         return type(self).forward(self, *args, **kwargs)
 
     return _with_fast_path(body, original, replacement, is_current)
@@ -95,13 +97,18 @@ def _with_fast_path(body: Any, original: Any, replacement: Any, is_current: Guar
         module = self._module()
         if not is_dynamo_compiling() and type(module).forward is original and is_current(None):
             record = module.__dict__.get("_polykernel")
-            may_be_replayed = is_grad_enabled() and saved_tensors_hooks(True) is not None
-            if record is not None and record.function is forward and not may_be_replayed:
+            is_unusual = is_grad_enabled() and (saved_tensors_hooks(True) or is_inference_mode_enabled())
+            if record is not None and record.function is forward and not is_unusual:
                 return replacement(module, *args, **kwargs)
         return self._function._polykernel_body(module, *args, **kwargs)
 
     vars(forward)["_polykernel_body"] = body
     return forward
+
+
+def cannot_save() -> bool:
+    """There torch's own operators record nothing under `enable_grad`, but an autograd function raises."""
+    return not is_dynamo_compiling() and is_inference_mode_enabled()
 
 
 def replayed(subject: object, question: str, answer: Answer) -> Answer:

@@ -18,7 +18,15 @@ from ..recognize import Experts
 from ..runtime import KERNEL_DTYPES
 from ..runtime.program import PLAIN_TENSORS
 from .built_in import EXTRA_ARGUMENTS, SETTINGS_CHANGED, fusable_formula, is_unchanged
-from .calls import CLASS_CHANGED, count_call, count_fallback, latest_fallbacks, replayed
+from .calls import (
+    CANNOT_SAVE,
+    CLASS_CHANGED,
+    cannot_save,
+    count_call,
+    count_fallback,
+    latest_fallbacks,
+    replayed,
+)
 from .overwritten import saving_copies
 
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
@@ -35,6 +43,7 @@ class RoutedExperts(nn.Module):
             named = [kwargs.get(name) for name in _ARGUMENTS[len(args) :]]
             fits = len(args) + len(kwargs) == len(_ARGUMENTS) and len(kwargs) == len(named)
             change = replayed(self, "change", _change(self, record))
+            change = CANNOT_SAVE if torch.is_grad_enabled() and cannot_save() else change
             output = change or (_run(self, record.formula, *args, *named) if fits else EXTRA_ARGUMENTS)
             if not is_compiling() and (latest := latest_fallbacks(self)):
                 latest.clear()

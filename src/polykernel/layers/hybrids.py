@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from .._compat.modules import forward_of
 from .attention import is_mask_function
 from .binding import can_wrap
 from .mapping import Request
@@ -34,7 +35,7 @@ _ANNOUNCED_LAYER = Wrapper(partial(with_documents, hands_on=False), is_inside=Tr
 def plan_hybrids(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module, Request]) -> None:
     """It comes after the plan for CUDA graphs, so that they see the bounds among a layer's arguments."""
     found = {module: [x for x in plan.outcomes if x.kind in _KINDS] for module, plan in plans.items()}
-    named = {module for module in plans if found[module] or calls_a_recurrence(type(module).forward)}
+    named = {module for module in plans if found[module] or calls_a_recurrence(forward_of(type(module)))}
     mixers = {*named} if any(each.replaced for module in named for each in found[module]) else set()
     announced: set[nn.Module] = set()
     for decoder in filter(_is_decoder, plans):
@@ -46,7 +47,7 @@ def plan_hybrids(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
         if (known := _with_recurrent_mask(plans[decoder])) is not None:
             if not known.has_plain_masks and "position_ids" in _names_in(decoder):
                 plans[decoder].wrap(_NAMING)
-        elif not (attends := has_attention(decoder)) or _masks_by_positions(type(decoder).forward):
+        elif not (attends := has_attention(decoder)) or _masks_by_positions(forward_of(type(decoder))):
             announced.update(layers)
             for model in plans:
                 is_round = _names_in(model) and decoder in (model, getattr(model, "base_model", None))
@@ -57,7 +58,7 @@ def plan_hybrids(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
         mixers |= inside
     mixers = {module for module in mixers if can_wrap(module, plans[module])}
     for module in mixers:
-        outcomes, forward = found[module], type(module).forward
+        outcomes, forward = found[module], forward_of(type(module))
         is_ours = outcomes and all(each.replaced for each in outcomes) and not has_other_recurrences(forward)
         kinds = frozenset(each.kind for each in outcomes) if is_ours else None
         plans[module].wrap(_mixer(kinds, module in named))
@@ -76,7 +77,7 @@ def _is_decoder(module: nn.Module) -> bool:
 
 def _names_in(module: nn.Module) -> tuple[str, ...]:
     """The variables of its forward, if that is transformers' own."""
-    function = inspect.unwrap(type(module).forward)
+    function = inspect.unwrap(forward_of(type(module)))
     return function.__code__.co_varnames if is_transformers(function) else ()
 
 

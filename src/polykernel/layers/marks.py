@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.introspection import closure_of
-from .._compat.modules import KERNEL_FUNCTIONS
+from .._compat.modules import KERNEL_FUNCTIONS, forward_of
 from .functions import kernel_in_force
 
 Condition = Callable[[nn.Module], bool]
@@ -84,7 +84,7 @@ def foreign_functions_of(module: nn.Module) -> dict[Any, Mark]:
 def mark_of(module: nn.Module) -> Mark | None:
     """The module's mark. It describes one forward, so a subclass that overrides it is unmarked."""
     marked: Any = next((cls for cls in type(module).__mro__ if "kernel_layer_name" in vars(cls)), None)
-    if marked is None or inspect.unwrap(type(module).forward) is not inspect.unwrap(marked.forward):
+    if marked is None or inspect.unwrap(forward_of(type(module))) is not inspect.unwrap(marked.forward):
         return None
     condition = getattr(marked, "kernel_condition", None)
     return Mark(marked.kernel_layer_name, condition, foreign=_OWN_MARK not in vars(marked))
@@ -94,7 +94,7 @@ def function_behind(callee: Any) -> Any:
     """The function that either library's decorator turned into the module `callee`, or else `callee`."""
     if not isinstance(callee, nn.Module) or mark_of(callee) is None:
         return callee
-    function = getattr(type(callee), _FUNCTION, None) or closure_of(type(callee).forward).get("func")
+    function = getattr(type(callee), _FUNCTION, None) or closure_of(forward_of(type(callee))).get("func")
     return function if inspect.isfunction(function) else callee
 
 

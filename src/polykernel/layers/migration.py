@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from .._compat.modules import forward_of
 from ..repos.locks import Lock, LockFile
 from ..repos.names import Dependency
 from .binding import KeepForwards, replicate
@@ -89,7 +90,7 @@ class _OldLoader(Loader):
 
     def finish(self, module: nn.Module) -> None:
         attributes = vars(module)
-        if attributes.get("forward") == MethodType(type(module).forward, module):
+        if attributes.get("forward") == MethodType(forward_of(type(module)), module):
             del attributes["forward"]
         if getattr(attributes.get("__getstate__"), "func", None) is _Dropped:
             del attributes["__getstate__"]

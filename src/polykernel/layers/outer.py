@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from .._compat.modules import forward_of
 from .binding import free_slot
 from .decorators import closes_over, with_cell, wrapper_chain
 from .handle import module_of
@@ -42,7 +43,7 @@ def has_foreign_forward(module: nn.Module) -> bool:
         return False
     forward = module.forward
     while _is_method_of(module, forward) and type(function := forward.__func__) is FunctionType:  # type: ignore[attr-defined]
-        if function in (type(module).forward, getattr(record_of(module), "function", None)):
+        if function in (forward_of(type(module)), getattr(record_of(module), "function", None)):
             return False
         if (found := _accelerates(module, function) or _trls(module, function, None)) is None:
             break
@@ -60,7 +61,7 @@ def _take_off(module: nn.Module, adapt_trls: Adapt | None) -> list[Rewrap]:
         attributes["forward"] = found[0]
         rewraps.append(found[1])
     if _is_stripped(module, attributes["forward"]):
-        attributes["forward"] = MethodType(type(module).forward, module)
+        attributes["forward"] = MethodType(forward_of(type(module)), module)
     return rewraps
 
 
@@ -72,7 +73,7 @@ def _is_stripped(module: nn.Module, forward: Any) -> bool:
     """Accelerate's `unwrap_model` takes the class's decorators off along with its own."""
     with suppress(LookupError):
         is_inner = (
-            _is_method_of(module, forward) and forward.__func__ in wrapper_chain(type(module).forward)[1:]
+            _is_method_of(module, forward) and forward.__func__ in wrapper_chain(forward_of(type(module)))[1:]
         )
         return is_inner and "accelerate" in sys.modules
     return False

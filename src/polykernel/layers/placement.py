@@ -24,7 +24,7 @@ def _visit(
     module: nn.Module, inherited: Placement, runs_on: torch.device | None, found: dict[nn.Module, Placement]
 ) -> None:
     runs_on = _execution_device(module) or runs_on
-    tensors = filter(torch.is_floating_point, chain(module.parameters(), module.buffers()))
+    tensors = (x for x in chain(module.parameters(), module.buffers()) if x.dtype.is_floating_point)
     device, dtype = next(((tensor.device, tensor.dtype) for tensor in tensors), inherited)
     if device.type == "meta":
         device = runs_on or next(filter(None, map(_execution_device, module.modules())), device)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from .._compat.modules import forward_of
 from ..recognize import ComposedNorm, Experts, Formula, Recognizer, Unrecognized, candidate_kind
 from .binding import free_slot, why_no_slot
 from .experts import obstacle
@@ -50,7 +51,7 @@ def plan_model(requests: Mapping[nn.Module, Request]) -> dict[nn.Module, Record]
     plan_adoption(plans, requests)
     for module, plan in plans.items():
         if plan.recipe is not None:
-            plan.function = forward_function(type(module).forward, plan.recipe)
+            plan.function = forward_function(forward_of(type(module)), plan.recipe)
     return {module: plan for module, plan in plans.items() if plan.outcomes or plan.notes or plan.recipe}
 
 
@@ -88,7 +89,7 @@ def _plan_named(module: nn.Module, name: str, request: Request, recognizer: Reco
     if not kernel.built_in:
         if name == "rms_norm" and isinstance(recognizer.layer(module), ComposedNorm):
             return _skip(name, _COMPOSED)
-        kernel.require_signature(type(module).forward, method=True)
+        kernel.require_signature(forward_of(type(module)), method=True)
         return Record([Outcome(name, True, str(kernel), built_in=False)], [], recipe=kernel)
     # A mark is somebody's word. The built-in layers go by what the module computes.
     found = recognizer.layer(module)
@@ -99,7 +100,7 @@ def _plan_named(module: nn.Module, name: str, request: Request, recognizer: Reco
     if isinstance(found, Experts):
         return _plan_experts(module, found, kernel)
     gated = isinstance(found, ComposedNorm) and found.gate is not None
-    optional = len(inspect.signature(type(module).forward).parameters) > 2 + gated
+    optional = len(inspect.signature(forward_of(type(module))).parameters) > 2 + gated
     reason = f"only for calls with {'an input and a gate' if gated else 'one argument'}" if optional else ""
     return Record([Outcome(name, True, reason)], [], formula=found, recipe=kernel)
 
@@ -115,7 +116,7 @@ def _plan_functions(module: nn.Module, plan: Record, request: Request) -> None:
         if isinstance(kernel, str) or free_slot(module) is None:
             plan.add(Outcome(mark.name, False, kernel if isinstance(kernel, str) else why_no_slot(module)))
         elif not kernel.built_in:  # Those go by what is computed, not by marks.
-            kernel.require_signature(type(function).forward, method=True)
+            kernel.require_signature(forward_of(type(function)), method=True)
             plan.add(Outcome(mark.name, True, str(kernel), built_in=False))
             kernels.append((function, kernel))
     plan.recipe = FunctionKernels(tuple(kernels)) if kernels else None
@@ -155,7 +156,7 @@ def _plan_fusions(module: nn.Module, plan: Record, findings: list[Finding], requ
             elif not kernel.built_in:
                 outcome = Outcome(finding.kind, True, str(kernel), built_in=False)
                 if finding.function is None:
-                    kernel.require_signature(type(module).forward, method=True)
+                    kernel.require_signature(forward_of(type(module)), method=True)
                     plan.outcomes, plan.notes, plan.recipe = [outcome], [], kernel
                     return
                 kernel.require_signature(finding.function, method=False)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from .._compat.modules import is_compiled
+from .._compat.modules import forward_of, is_compiled
 from ..recognize import Activation, Experts, Formula, Norm, facts_hold
 from ..runtime import KERNEL_DTYPES, Choice, choose_backend
 from .built_in import SETTINGS_CHANGED, SMALL_INPUT
@@ -134,7 +134,7 @@ def why_inactive(module: nn.Module, record: Record) -> str | None:
     """Why a replacement no longer runs, if it does not."""
     if "forward" not in vars(module):
         return "its forward was reset after kernelize"
-    if getattr(record.function, "__wrapped__", None) is not type(module).forward:
+    if getattr(record.function, "__wrapped__", None) is not forward_of(type(module)):
         return CLASS_CHANGED
     if record.formula is not None and not facts_hold(module, record.formula):
         return SETTINGS_CHANGED

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .._compat.experts import APPLY_GATE, DEFAULT_GATE, EXPERT_PARALLEL, TABLE_PARTS
 from .._compat.introspection import closure_of
-from .._compat.modules import own_parameters
+from .._compat.modules import forward_of, own_parameters
 from ..ops.moe import reference
 from . import numbers
 from .attributes import Reader, Reads
@@ -110,7 +110,7 @@ def _interface(cls: type[nn.Module]) -> tuple[dict[str, Any], Callable[..., Any]
             "its weights are arranged for the Hub's kernels; "
             "load the model with quantization_config=polykernel.mxfp4_config()"
         )
-    if not _is_dispatcher(forward := cls.forward):
+    if not _is_dispatcher(forward := forward_of(cls)):
         inherits = any(_is_dispatcher(vars(base).get("forward")) for base in cls.__mro__)
         if inherits or _is_dispatcher(inspect.unwrap(forward, stop=_is_dispatcher)):
             raise Refusal("it has a forward of its own in place of transformers' experts interface")

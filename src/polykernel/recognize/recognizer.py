@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .._compat.modules import ACCELERATE_FORWARD, ACCELERATE_HOOK, REPLICATE, own_parameters
+from .._compat.modules import ACCELERATE_FORWARD, ACCELERATE_HOOK, REPLICATE, forward_of, own_parameters
 from .activations import match_activation, match_method
 from .attributes import Reads, summarize
 from .composed_norms import match_composed_norm
@@ -49,7 +49,7 @@ def candidate_kind(module: nn.Module) -> str | None:
         return "layer_norm" if "rms" not in name and "layer" in name else "rms_norm"
     if any(tensor.dim() > 1 for tensor in tensors) or any(True for _ in module.children()):
         return None
-    required = _required_arguments(cls.forward)
+    required = _required_arguments(forward_of(cls))
     if any(tensor.numel() > 1 for tensor in tensors):
         return "rms_norm" if required == 2 or (required == 3 and own_parameters(module)) else None
     return "activation" if required == 2 else None
@@ -179,7 +179,7 @@ def _with_own_facts(formula: Result) -> Result:
 
 def _match_layer(module: nn.Module, width: int | None, reads: Reads) -> Formula:
     cls = type(module)
-    required, gate = _required_arguments(cls.forward), _second_input(cls.forward)
+    required, gate = _required_arguments(forward_of(cls)), _second_input(forward_of(cls))
     if required != 2 and not (required == 3 and gate):
         raise Refusal("its forward does not take one input, or one and a gate")
     match = match_group_norm if isinstance(module, nn.GroupNorm) else _match_forward

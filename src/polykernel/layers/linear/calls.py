@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modes import in_func_transform
+from ..._compat.modules import forward_of
 from ..._compat.unused_outputs import has_gradient_hooks
 from ...ops.activation.gating import Gating
 from ...ops.lora import dropout_mask
@@ -43,7 +44,7 @@ def keeps_inputs(parent: nn.Module) -> bool:
 
     transformers' models can train their weights, which needs that. With adapters only a cast copy is saved.
     """
-    return type(parent).forward.__module__.startswith("transformers.models.")
+    return forward_of(type(parent)).__module__.startswith("transformers.models.")
 
 
 def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled, nn, strided
 from torch.compiler import is_compiling
 
 from ..._compat.modes import intercepted
-from ..._compat.modules import is_linear, own_parameters
+from ..._compat.modules import forward_of, is_linear, own_parameters
 from ...ops import fp8
 from ...ops._context import autocast_dtype
 from ...ops.projection.conditions import has_kernel, linear_is_torchs
@@ -126,5 +126,5 @@ def _linear_of(layer: Any, x: Tensor) -> Linear | str:
 def _is_transposed_linear(layer: object) -> bool:
     """GPT-2's `Conv1D`."""
     home = sys.modules.get("transformers.pytorch_utils")
-    forward = type(layer).forward  # type: ignore[attr-defined]
+    forward = forward_of(type(layer))
     return home is not None and forward is home.Conv1D.forward and forward.__globals__ is vars(home)

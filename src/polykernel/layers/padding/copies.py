@@ -6,7 +6,7 @@ from types import MethodType
 
 from torch import nn
 
-from ..._compat.modules import ACCELERATE_FORWARD, ACCELERATE_HOOK, bare_copy, children
+from ..._compat.modules import ACCELERATE_FORWARD, ACCELERATE_HOOK, bare_copy, children, forward_of
 from ..handle import bound_to
 from ..linear.bitsandbytes import is_4bit
 from ..record import ATTRIBUTE
@@ -36,7 +36,7 @@ def is_library(module_name: str) -> bool:
 
 
 def has_users_code(module: nn.Module) -> bool:
-    return not (is_library(getattr(type(module).forward, "__module__", None) or "") or is_4bit(module))
+    return not (is_library(getattr(forward_of(type(module)), "__module__", None) or "") or is_4bit(module))
 
 
 def adapter_dropouts(modules: Sequence[nn.Module]) -> list[nn.Dropout]:

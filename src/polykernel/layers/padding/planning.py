@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._compat.modules import forward_of
 from ..binding import can_wrap, free_slot, why_no_slot
 from ..mapping import Request
 from ..record import Outcome, Record
@@ -34,7 +35,7 @@ def plan_padding(plans: Mapping[nn.Module, Record], requests: Mapping[nn.Module,
     inner: set[nn.Module] = set()
     for model, plan in plans.items():  # Parents come first.
         request = requests[model]
-        names = inspect.signature(type(model).forward).parameters if isinstance(model, base) else ()
+        names = inspect.signature(forward_of(type(model))).parameters if isinstance(model, base) else ()
         if (
             request.unpad is False
             or "attention_mask" not in names

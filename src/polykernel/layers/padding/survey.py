@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat.attention import checkpoints_reentrantly
 from ..._compat.many_modules import COMPILED_CALL, Alike, census_of, modules_in
-from ..._compat.modules import ACCELERATE_FORWARD, hooks_of, is_compiled, is_watched
+from ..._compat.modules import ACCELERATE_FORWARD, forward_of, hooks_of, is_compiled, is_watched
 from ..._compat.parallel import FSDP_MANAGED
 from ..binding import free_slot
 from ..calls import is_ordinary
@@ -47,7 +47,7 @@ class Survey:
         configs: dict[int, Any] = {}
         for modules, places, weights, columns in self._kinds:
             cls, is_users = type(modules[0]), has_users_code(modules[0])
-            found += cls, cls.forward, is_users, places
+            found += cls, forward_of(cls), is_users, places
             found.append(tuple(map(is_ordinary, weights if len({*map(type, weights)}) > 1 else weights[:1])))
             if "forward" in columns:  # `follow_fsdp` may have replaced it since.
                 found += [getattr(vars(each).get("forward"), "__func__", None) for each in modules]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..._compat.many_modules import modules_in
 from ..._compat.modules import (
     ACCELERATE_FORWARD,
+    forward_of,
     own_buffers,
     own_parameters,
 )
@@ -94,7 +95,7 @@ class Twin:
             }
             table(twin).update(made)  # type: ignore[attr-defined]
         if fusions := _fusions_for_masks(module):
-            twin.forward = MethodType(_forward(type(module).forward, fusions), twin)
+            twin.forward = MethodType(_forward(forward_of(type(module)), fusions), twin)
         if any(isinstance(each, RecurrenceCall) for each in fusions):
             self.mixers.add(twin)
         if any(isinstance(each, Wrapper) for each in fusions):
@@ -170,7 +171,7 @@ def _shapes_in(module: Any) -> list[Sequence[int]]:
 def _fusions_for_masks(module: nn.Module) -> tuple[Fusion | Wrapper, ...]:
     if (record := record_of(module)) is None or not isinstance(record.recipe, tuple):
         return ()
-    is_current = getattr(record.function, "__wrapped__", None) is type(module).forward
+    is_current = getattr(record.function, "__wrapped__", None) is forward_of(type(module))
     if not (is_current and (is_ours(module, "forward") or is_ours(module, ACCELERATE_FORWARD))):
         return ()
     rules = AttentionCall, MaskFunction, RecurrenceCall

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._compat.modules import forward_of
 from .recognition import calls_a_recurrence, is_transformers
 
 STATES = "cache", "cache_params", "past_key_values", "state", "use_cache"  # Names of parameters.
@@ -25,7 +26,7 @@ def written_out_mixers(module: nn.Module, in_attention: bool = False) -> Iterato
     """
     for child in module.children():
         cls: Any = type(child)
-        if calls_a_recurrence(cls.forward):
+        if calls_a_recurrence(forward_of(cls)):
             continue
         may_mix = not in_attention or any(isinstance(each, nn.Conv1d) for each in child.children())
         if may_mix and _takes_a_state(cls) and not _has_other_mixers(child):
@@ -35,11 +36,13 @@ def written_out_mixers(module: nn.Module, in_attention: bool = False) -> Iterato
 
 
 def _has_other_mixers(module: nn.Module) -> bool:
-    return has_attention(module) or any(calls_a_recurrence(type(each).forward) for each in module.modules())
+    return has_attention(module) or any(
+        calls_a_recurrence(forward_of(type(each))) for each in module.modules()
+    )
 
 
 def _takes_a_state(cls: type[nn.Module]) -> bool:
-    function = inspect.unwrap(cls.forward)
+    function = inspect.unwrap(forward_of(cls))
     return is_transformers(function) and not inspect.signature(function).parameters.keys().isdisjoint(STATES)
 
 

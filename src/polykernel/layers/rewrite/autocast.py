@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from ..._compat.modes import may_autocast
-from ..._compat.modules import are_linears, submodules
+from ..._compat.modules import are_linears, forward_of, submodules
 from ...ops._context import autocast_dtype
 from ...recognize.routes import guard_of
 from ...runtime import KERNEL_DTYPES
@@ -59,11 +59,13 @@ class LinearReaders:
         if not isinstance(child := scope.resolve(call.callee), nn.Module) or name is None:
             return None
         try:
-            *decorators, function = wrapper_chain(forward := type(child).forward)
+            *decorators, function = wrapper_chain(forward := forward_of(type(child)))
             graph = graph_of(forward)
         except LookupError:
             return None
         if not all(origin_of(each).startswith(_HARMLESS_DECORATORS) for each in decorators):
+            return None
+        if not function.__code__.co_argcount:
             return None
         receiver, *names = function.__code__.co_varnames[: function.__code__.co_argcount]
         given = dict(zip(names, _before_stars(call.args), strict=False)) | call.keywords
@@ -94,7 +96,7 @@ class LinearReaders:
     def _only_round(self, module: Any, x: Tensor, dtype: torch.dtype) -> bool:
         if self.child is not None:
             (module,) = submodules(module, (self.child,))
-            if module is None or type(module).forward is not self.forward or is_watched(module):
+            if module is None or forward_of(type(module)) is not self.forward or is_watched(module):
                 return False
             outcomes = getattr(module.__dict__.get("_polykernel"), "outcomes", ())
             if not (self.is_current(None) and all(each.built_in for each in outcomes)):

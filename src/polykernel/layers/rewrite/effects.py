@@ -15,7 +15,15 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 from torch.utils.hooks import RemovableHandle
 
-from ..._compat.modules import are_linears, children, forward_hooks, has_hooks, hooks_below, is_watched
+from ..._compat.modules import (
+    are_linears,
+    children,
+    forward_hooks,
+    forward_of,
+    has_hooks,
+    hooks_below,
+    is_watched,
+)
 from ..built_in import current_formula
 from ..linear.groups import is_adapted
 from ..linear.peft import runs_our_forward
@@ -121,7 +129,7 @@ def has_hooks_inside(module: nn.Module) -> bool:
 
 def _writes_nothing(layer: nn.Module) -> bool:
     attributes, cls = layer.__dict__, type(layer)
-    if cls.forward is not nn.Module.forward:  # A container is never called.
+    if forward_of(cls) is not nn.Module.forward:  # A container is never called.
         if has_hooks(layer):
             hooks = (hook for table in forward_hooks(layer) for hook in table.values())
             if is_watched(cls) or not all(comes_from(hook, _DISTRIBUTED) for hook in hooks):
@@ -134,7 +142,7 @@ def _writes_nothing(layer: nn.Module) -> bool:
             is_linear = is_ours and is_adapted(layer)
             if not is_linear and not origin_of(getattr(forward, "func", forward)).startswith(_WRAPPERS):
                 return False
-        if attributes.get("inplace") or not origin_of(cls.forward).startswith(_LAYERS):
+        if attributes.get("inplace") or not origin_of(forward_of(cls)).startswith(_LAYERS):
             return False
     inside = children(layer)
     return not inside or all(child is None or _writes_nothing(child) for child in inside.values())

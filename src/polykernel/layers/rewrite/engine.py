@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ..._compat.modules import forward_of
 from ...recognize import Formula, Recognizer
 from ...recognize.routes import guard_of
 from ..calls import as_attribute, count_fallback, definition_of, replayed
@@ -36,7 +37,7 @@ def examine_forward(
     formulas: Mapping[nn.Module, Formula],
     announced_heads: Collection[nn.Module],
 ) -> list[Finding]:
-    forward = type(module).forward
+    forward = forward_of(type(module))
     function = inspect.unwrap(forward)
     is_method = isinstance(function, FunctionType) and function.__code__.co_argcount
     if forward is nn.Module.forward or not is_method:

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._compat.modules import children
+from ..._compat.modules import children, forward_of
 from ...recognize.bytecode import code_objects
 from ..logits import call_head
 from ..logits.adapters import innermost
@@ -157,7 +157,7 @@ def _weight_of(node: Node, scope: Scope) -> Any:
             return None
         weight = weight.args[0]
     found = scope.resolve(weight) if scope.path(weight) else None
-    return found if isinstance(found, Tensor) and found.dim() == 2 else None
+    return found if isinstance(found, Tensor) and _rank(found) == 2 else None
 
 
 def _named_labels(scope: Scope) -> str | None:
@@ -209,7 +209,11 @@ def _is_linear(node: Node, scope: Scope) -> bool:
 
 
 def _has_matrix(layer: object) -> bool:
-    return isinstance(layer, nn.Module) and any(each.dim() > 1 for each in layer.parameters())
+    return isinstance(layer, nn.Module) and any(_rank(each) > 1 for each in layer.parameters())
+
+
+def _rank(weight: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(weight) else weight.dim()
 
 
 def _makes_loss(owner: nn.Module, callee: Any, depth: int = _HELPER_DEPTH) -> bool:
@@ -217,7 +221,7 @@ def _makes_loss(owner: nn.Module, callee: Any, depth: int = _HELPER_DEPTH) -> bo
     if isinstance(callee, nn.CrossEntropyLoss) or callee is functional.cross_entropy:
         return True
     if isinstance(callee, nn.Module) and next(callee.parameters(), None) is None:
-        owner, callee = callee, type(callee).forward
+        owner, callee = callee, forward_of(type(callee))
     function = inspect.unwrap(callee) if isinstance(callee, (FunctionType, staticmethod)) else None
     if not isinstance(function, FunctionType):
         return False
@@ -241,7 +245,7 @@ def _has_loss(scope: Scope) -> bool:
     if not _takes_labels(scope.function) or (head := _declared_head(module)) is None:
         return False
     inside = (each for each in module.modules() if each is not module)
-    return not any(_takes_labels(type(each).forward) and _declared_head(each) is head for each in inside)
+    return not any(_takes_labels(forward_of(type(each))) and _declared_head(each) is head for each in inside)
 
 
 def _declared_head(model: Any) -> Any:
@@ -259,13 +263,13 @@ def _takes_labels(forward: Any) -> bool:
 
 def _calls(owner: nn.Module, child: str) -> bool:
     try:
-        calls = graph_of(type(owner).forward).with_op("call")
+        calls = graph_of(forward_of(type(owner))).with_op("call")
     except LookupError:
         return False
     return any(call.is_unary_call and call.callee and call.callee.name[1:] == (child,) for call in calls)
 
 
 def _refusal(name: str, head: nn.Module) -> Finding | None:
-    if issubclass(cls := type(innermost(head)), nn.Linear) and cls.forward is nn.Linear.forward:
+    if issubclass(cls := type(innermost(head)), nn.Linear) and forward_of(cls) is nn.Linear.forward:
         return None
     return Finding("loss", reason=f"{name} is a {cls.__module__}.{cls.__name__}, not a plain linear layer")

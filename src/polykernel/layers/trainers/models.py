@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat.modules import children, hooks_of
+from ..._compat.modules import children, forward_of, hooks_of
 from ..outer import has_foreign_forward
 from ..rewrite.effects import comes_from
 
@@ -83,7 +83,7 @@ def directly_called(model: nn.Module) -> nn.Module | None:
     if (found := language_model_in(model)) is None or has_foreign_forward(found):
         return None
     while model is not found:
-        code = type(model).forward, *hooks_of(model)
+        code = forward_of(type(model)), *hooks_of(model)
         if has_foreign_forward(model) or not all(comes_from(each, _WRAPPERS) for each in code):
             return None
         model = next(each for each in model.children() if found in each.modules())
