@@ -45,6 +45,8 @@ def census_of(model: Module) -> Census:
             continue
         place = places[module] = len(places)
         own = module.__dict__
+        inside: Any
+        parameters: Any
         if _IS_KNOWN:
             inside, parameters = module._modules, module._parameters  # A traced module has them elsewhere.
         else:

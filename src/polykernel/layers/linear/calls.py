@@ -44,7 +44,7 @@ def keeps_inputs(parent: nn.Module) -> bool:
 
     transformers' models can train their weights, which needs that. With adapters only a cast copy is saved.
     """
-    return forward_of(type(parent)).__module__.startswith("transformers.models.")
+    return str(forward_of(type(parent)).__module__).startswith("transformers.models.")
 
 
 def fused(forward: Callable[..., Any], *, input_is_kept: bool) -> Callable[..., Any]:
