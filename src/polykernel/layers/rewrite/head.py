@@ -198,7 +198,8 @@ def _is_loss(call: Node, scope: Scope) -> bool:
         named = source.callee if source.op == "call" and source.callee else source  # As in `Loss()(x, y)`.
         if named.name and named.name[-1] in (*_LOSSES, "loss_function"):
             return True
-    callee = scope.resolve(call.callee) or scope.method(call.callee)
+    if (callee := scope.resolve(call.callee)) is None:  # A compiled module has no truth value.
+        callee = scope.method(call.callee)
     names = callee.__code__.co_names if isinstance(callee, FunctionType) else ()
     has_head = any(_has_matrix(children(scope.module).get(name)) for name in names)
     return not has_head and _makes_loss(scope.module, callee)
