@@ -38,7 +38,12 @@ def runs_our_forward(layer: nn.Module) -> bool:
 
 def is_watched(layer: nn.Module) -> bool:
     """Whether a call runs anything but its class's forward, or ours in its place."""
-    return has_hooks(layer) or ("forward" in layer.__dict__ and not runs_our_forward(layer))
+    return has_hooks(layer) or ("forward" in layer.__dict__ and not _runs_built_ins(layer))
+
+
+def _runs_built_ins(layer: nn.Module) -> bool:
+    """A mapped kernel is installed as ours are, and may compute anything."""
+    return runs_our_forward(layer) and all(each.built_in for each in layer.__dict__["_polykernel"].outcomes)
 
 
 def has_dropout(layer: nn.Module) -> bool:
