@@ -1,7 +1,9 @@
 """fp32 weights under autocast: a kernel rounds its result itself, where nothing could see the difference."""
 
 import copy
+import warnings
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +19,8 @@ from polykernel.ops.norm.residual import rms_norm_and_input
 from polykernel.ops.normed_rope.operators import Operands, Options, cast_rms_norm_rope, rms_norm_rope
 from polykernel.ops.rope.operators import cast_rope
 from polykernel.ops.rope.operators import rope as plain_rope
+
+llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 
 HALF = torch.bfloat16
 
@@ -207,6 +211,20 @@ class Decorated(Projects):
         return self.first(x)
 
 
+class Wrapped(Projects):
+    def forward(*args, **kwargs):
+        return Projects.forward(*args, **kwargs)
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(nn.Linear(WIDTH, WIDTH))
+
+
+def compiled():
+    return torch.compile(nn.Linear(WIDTH, WIDTH), backend="eager")
+
+
 class Block(nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -229,6 +247,24 @@ class ReturnsIt(Block):
         return self.inner(normed), normed
 
 
+class ReadsItInTheNextTurn(Block):
+    def forward(self, x):
+        for turn in range(2):
+            with torch.autocast(x.device.type, HALF, enabled=not turn):
+                if not turn:
+                    normed = self.norm(x + self.mix(x))
+                result = self.mix(normed)
+        return result
+
+
+class Loops(Block):
+    def forward(self, x):
+        for _ in range(2):
+            normed = self.norm(x + self.mix(x))
+            x = x + self.inner(normed)
+        return x
+
+
 def _outputs(models, device):
     x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
     with torch.autocast(x.device.type, HALF):
@@ -242,6 +278,9 @@ def _outputs(models, device):
         *((Block, inner, False) for inner in (AlsoAdds, ReadsTheDtype, SwitchesOff, Decorated)),
         (PassesItTwice, AddsTheOther, False),
         (ReturnsIt, Projects, False),
+        *((Block, inner, False) for inner in (Wrapped, compiled)),
+        (ReadsItInTheNextTurn, Projects, False),
+        (Loops, Projects, 2),
     ],
 )
 def test_only_a_result_that_linear_layers_alone_read_is_rounded(device, casts, block, inner, rounds):
@@ -249,7 +288,16 @@ def test_only_a_result_that_linear_layers_alone_read_is_rounded(device, casts, b
     assert casts["norm"] == rounds
 
 
-@pytest.mark.parametrize("change", ["class", "code", "forward", "child", "layer"])
+class Quantized(torch.Tensor):
+    """Its product has the input's dtype."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result.as_subclass(torch.Tensor).to(args[0].dtype) if func is nn.functional.linear else result
+
+
+@pytest.mark.parametrize("change", ["class", "code", "forward", "child", "script", "layer", "weight"])
 def test_a_change_after_kernelize_is_followed(device, casts, monkeypatch, change):
     models = twins(Block(Projects), device)
     if change == "class":
@@ -261,10 +309,76 @@ def test_a_change_after_kernelize_is_followed(device, casts, monkeypatch, change
             model.inner.forward = torch.sin
         elif change == "child":
             model.inner = nn.Tanh()
+        elif change == "script":
+            torch.manual_seed(0)
+            model.inner = scripted().to(device)
+        elif change == "weight":
+            model.inner.first.weight = nn.Parameter(model.inner.first.weight.detach().as_subclass(Quantized))
         elif change == "layer":
             model.inner.second = nn.Identity()
     torch.testing.assert_close(*_outputs(models, device))
     assert not casts
+
+
+@polykernel.use_kernel_forward_from_hub("Projection")
+class Marked(nn.Linear):
+    pass
+
+
+class AddsItsInput(nn.Module):
+    can_torch_compile = True
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight, self.bias) + x
+
+
+class Repository:
+    def load(self):
+        return AddsItsInput
+
+
+def test_a_mapped_linear_layer_gets_fp32(device, casts):
+    model = Block(Projects)
+    model.inner.first = Marked(WIDTH, WIDTH)
+    with polykernel.use_kernel_mapping({"Projection": {torch.device(device).type: Repository()}}):
+        model, eager = twins(model, device)
+    eager.inner.first.forward = AddsItsInput.forward.__get__(eager.inner.first)
+    torch.testing.assert_close(*_outputs((model, eager), device))
+    assert not casts
+
+
+class Attends(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.implementation, self.project = "sdpa", nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, mask=None, **kwargs):
+        heads = self.project(x)[None, None]
+        q, k = llama.apply_rotary_pos_emb(heads, heads * 2, x[None].cos(), x[None].sin())
+        attend = llama.ALL_ATTENTION_FUNCTIONS.get_interface(self.implementation, None)
+        return attend(self, q, k, heads, mask, **kwargs)[0]
+
+
+class NamesItLater(Attends):
+    def forward(self, x):
+        heads = self.project(x)[None, None]
+        q, k = llama.apply_rotary_pos_emb(heads, heads * 2, x[None].cos(), x[None].sin())
+        name = self.implementation
+        attend = llama.ALL_ATTENTION_FUNCTIONS.get_interface(name, None)
+        return attend(self, q, k, heads, None)[0]
+
+
+@pytest.mark.parametrize(("block", "rounds"), [(Attends, True), (NamesItLater, False)])
+def test_the_attention_is_looked_up_early_only_where_it_can_be(device, casts, block, rounds):
+    torch.testing.assert_close(*_outputs(twins(block(), device), device))
+    assert casts["rope"] == rounds
+
+
+def test_a_bias_among_the_keywords_is_masked_as_in_fp32(device):
+    options = {"position_bias": torch.zeros(1, 1, 3, 3, device=device)}
+    options["mask"] = torch.ones_like(options["position_bias"], dtype=torch.bool).tril(-1)
+    models = [partial(model, **options) for model in twins(Attends(), device)]
+    torch.testing.assert_close(*_outputs(models, device), equal_nan=True)
 
 
 def test_restore_ends_it(device, casts):

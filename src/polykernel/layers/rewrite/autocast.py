@@ -5,6 +5,7 @@ nothing else can see such a result, its kernel writes the rounded one, and backw
 """
 
 import ast
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from ..._compat.modes import may_autocast
-from ..._compat.modules import are_linears, submodules
+from ..._compat.modules import submodules
 from ...ops._context import autocast_dtype
 from ...recognize.routes import guard_of
 from ...runtime import KERNEL_DTYPES
@@ -23,6 +24,7 @@ from ..calls import definition_of, replayed
 from ..decorators import wrapper_chain
 from ..linear.groups import call_of, why_not_inlined
 from ..linear.peft import is_watched
+from ..linears import linear_parameters
 from .attention import is_looked_up
 from .effects import between, origin_of, write_nothing
 from .fusion import Scope
@@ -32,6 +34,7 @@ from .operations import METADATA
 
 _SIZES = tuple(op for op in METADATA if op != "dtype")
 _HARMLESS_DECORATORS = ("transformers.utils.deprecation", "kernels.")
+_BIAS, _BIAS_PLACE = "position_bias", 8  # SDPA masks it with the least number of the keys' dtype.
 
 
 def may_cast() -> bool:
@@ -51,7 +54,7 @@ class LinearReaders:
     @classmethod
     def of(cls, value: Node, scope: Scope) -> "LinearReaders | None":
         users = _readers(value)
-        if any(user.index < value.index for user in users):  # In a loop's next turn.
+        if _outlives_its_turn(value):
             return None
         if len(users) != 1 or scope.linear(users[0]):
             return cls._in_scope(value, scope)
@@ -59,11 +62,13 @@ class LinearReaders:
         if not isinstance(child := scope.resolve(call.callee), nn.Module) or name is None:
             return None
         try:
-            *decorators, function = wrapper_chain(forward := type(child).forward)
+            *decorators, function = wrapper_chain(forward := inspect.getattr_static(type(child), "forward"))
             graph = graph_of(forward)
         except LookupError:
             return None
         if not all(origin_of(each).startswith(_HARMLESS_DECORATORS) for each in decorators):
+            return None
+        if not function.__code__.co_argcount:  # As in a decorator's `wrapper(*args, **kwargs)`.
             return None
         receiver, *names = function.__code__.co_varnames[: function.__code__.co_argcount]
         given = dict(zip(names, _before_stars(call.args), strict=False)) | call.keywords
@@ -94,15 +99,15 @@ class LinearReaders:
     def _only_round(self, module: Any, x: Tensor, dtype: torch.dtype) -> bool:
         if self.child is not None:
             (module,) = submodules(module, (self.child,))
-            if module is None or type(module).forward is not self.forward or is_watched(module):
-                return False
-            outcomes = getattr(module.__dict__.get("_polykernel"), "outcomes", ())
-            if not (self.is_current(None) and all(each.built_in for each in outcomes)):
+            is_same = getattr(type(module), "forward", None) is self.forward and self.is_current(None)
+            if not is_same or is_watched(module):
                 return False
         if why_not_inlined(x) or None in (layers := submodules(module, self.layers)):
             return False
         # A 4-bit layer's result has its input's dtype.
-        fits = are_linears(layers) or getattr(call_of(layers, x), "result_dtype", None) is dtype
+        fits = (
+            bool(linear_parameters(layers, x)) or getattr(call_of(layers, x), "result_dtype", None) is dtype
+        )
         return fits and write_nothing(module, self.crossed)
 
 
@@ -112,6 +117,7 @@ class AttentionReader:
 
     lookup: ast.expr  # Of the function. It has no effect, and so can be made early too.
     unset: tuple[str, ...]  # Variables, such as the cache.
+    keywords: tuple[str, ...]  # The variables that it gets as `**kwargs`.
 
     @classmethod
     def of(cls, rotation: Node, scope: Scope) -> "AttentionReader | None":
@@ -127,16 +133,31 @@ class AttentionReader:
         if others or (lookup := call.callee) is None or not is_looked_up(lookup, scope):
             return None
         places = [place for place, each in enumerate(call.arguments) if {*results} & {*each.sources()}]
-        if places != [1, 2] or len(_before_stars(call.args)) < 3 or "position_bias" in call.keywords:
+        given = len(_before_stars(call.args))
+        if places != [1, 2] or not 3 <= given <= _BIAS_PLACE or _BIAS in call.keywords:
+            return None
+        stars = [each.syntax for each in call.args[given:]]
+        if not all(
+            isinstance(each, ast.Name) and _reads_alike(each, rotation, call, scope) for each in stars
+        ):
             return None
         if lookup.op != "call" or not all(_is_fixed(each, scope) for each in lookup.arguments):
+            return None
+        follows = lookup.index > rotation.index and {*lookup.arms} <= {*rotation.arms}
+        if not (follows and _reads_alike(lookup.syntax, rotation, lookup, scope)):
             return None
         reads = (node for node in scope.graph.with_op("call") if scope.resolve(node.callee) is getattr)
         if any(between(scope, rotation.index + 1, call, {*skipped, lookup, *reads})):
             return None
         needed = (node for node in skipped if node.index < call.index or node in users)
         names = {name for node in needed for arm in node.arms if (name := conditions[arm])}
-        return cls(lookup.syntax, tuple(sorted(names)))
+        return cls(lookup.syntax, tuple(sorted(names)), tuple(each.id for each in stars))
+
+    @property
+    def tests(self) -> list[str]:
+        """What must hold at the rotation."""
+        unset = (f"{name} is None" for name in self.unset)
+        return [*unset, *(f"{_BIAS!r} not in {name}" for name in self.keywords)]
 
 
 def sdpa_dtype(module: nn.Module, function: Any, x: Tensor, table: Tensor) -> torch.dtype | None:
@@ -149,6 +170,24 @@ def sdpa_dtype(module: nn.Module, function: Any, x: Tensor, table: Tensor) -> to
 
 def _readers(value: Node) -> list[Node]:
     return [user for user in value.uses() if user.op not in _SIZES]
+
+
+def _outlives_its_turn(value: Node) -> bool:
+    """Whether it may be read in a loop's later turn, or after the loop."""
+    found = [value]
+    for node in found:
+        found += [user for user in node.users if user.op == "phi" and user not in found]
+    return any(isinstance(phi.syntax, (ast.For, ast.While)) and phi.uses() for phi in found[1:])
+
+
+def _reads_alike(syntax: ast.expr, early: Node, late: Node, scope: Scope) -> bool:
+    """Whether its variables already have at `early` the values that they have at `late`."""
+    code = scope.function.__code__
+    names = {each.id for each in ast.walk(syntax) if isinstance(each, ast.Name)}
+    local = names & {*code.co_varnames, *code.co_cellvars}
+    return all(
+        name in early.variables and early.variables[name] is late.variables.get(name) for name in local
+    )
 
 
 def _before_stars(args: Sequence[Node]) -> Sequence[Node]:

@@ -79,7 +79,7 @@ class RopeCall(Fusion):
         tensors = ", ".join(f"ARG{index}" for index in _arguments(self.node)[0] if index >= 0)
         call, parts = f"{patch.name(rotation or self.rotation())}(MODULE, CALLEE, {tensors}", {}
         if self.reader is not None:
-            tests = [*(f"{name} is None" for name in self.reader.unset), f"{patch.name(may_cast)}()"]
+            tests = [*self.reader.tests, f"{patch.name(may_cast)}()"]
             call += f", attention=LOOKUP if {' and '.join(tests)} else None"
             parts = {"LOOKUP": self.reader.lookup}
         patch.replace(self.node, f"{call})", **parts)
