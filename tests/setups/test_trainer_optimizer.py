@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import weakref
 from functools import partial, wraps
 from types import SimpleNamespace
@@ -164,8 +165,41 @@ def test_a_copy_trains_by_itself(trainers, make):
     assert ours.optimizer is None and not entry(ours, "trainer").calls
 
 
-def test_the_weights_and_the_state_go_with_the_trainer(trainers):
-    ours, _ = trainers()
+@pytest.mark.parametrize("name", ["compute_loss", "create_optimizer"])
+def test_a_stand_in_is_like_the_bound_method(trainers, name):
+    ours, eager = trainers()
+    method, original = getattr(ours, name), getattr(eager, name)
+    assert inspect.signature(method) == inspect.signature(original)
+    assert inspect.signature(wraps(method)(lambda: None)) == inspect.signature(original)
+    assert (method.__self__, method.__name__, method.__doc__) == (ours, name, original.__doc__)
+    setattr(ours, name, partial(method))
+    other = copy.deepcopy(ours)
+    assert getattr(other, name).func.__self__ is other
+
+
+def test_a_stand_in_that_outlives_its_trainer_says_so(trainers):
+    method = trainers()[0].create_optimizer
+    gc.collect()
+    with pytest.raises(ReferenceError, match="keep a reference"):
+        method()
+
+
+def test_a_later_patch_of_the_loss_is_followed(trainers, monkeypatch):
+    ours, eager = trainers()
+    original = type(ours).compute_loss
+    monkeypatch.setattr(type(ours), "compute_loss", lambda *args, **kwargs: 2 * original(*args, **kwargs))
+    assert_near(run(ours), run(eager))
+
+
+def test_a_change_of_the_smoothing_outlasts_restore(trainers):
+    ours, _ = trainers(label_smoothing_factor=0.1)
+    ours.label_smoother.epsilon = 0.3
+    assert ours.label_smoother.epsilon == polykernel.restore(ours).label_smoother.epsilon == 0.3
+
+
+@pytest.mark.parametrize("options", [{}, {"torch_compile_backend": "eager"}], ids=["plain", "compiled"])
+def test_the_weights_and_the_state_go_with_the_trainer(trainers, options):
+    ours, _ = trainers(**options)
     ours.train()
     gc.collect()
     held = [weakref.ref(each) for each in (ours, inner_optimizer(ours), *ours.model.parameters())]

@@ -2,7 +2,7 @@
 
 import inspect
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -22,7 +22,7 @@ from .compiling import compile_below_the_head
 from .confirming import why_not_alike
 from .models import directly_called, is_own, language_model_in, models_of, stock_class
 from .optimizer import Stepping
-from .stand_ins import StandIns, weakly_bound
+from .stand_ins import StandIns
 
 KIND = "trainer"
 # A subclass that has one of these may make its loss of anything.
@@ -35,6 +35,7 @@ _LOSS_METHODS = (
 _WITH_CHUNKED_HEAD = {"SFTTrainer", "DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
 _DIVERGENCE = "_chunked_divergence_loss"
 _UNKNOWN = "this trainer, or this release of TRL, makes its loss in a way that is not known"
+_PATCHED = "the method of its class has changed since kernelize"
 _ONLY_LAYERS = "; only the layers are kernelized"
 _PRECOMPUTED = "; the reference's log-probabilities were computed before kernelize, and round differently"
 
@@ -47,7 +48,7 @@ class Joined(StandIns):
         self.refusal: str | None = None
         self.calls, self.fallbacks = 0, dict[str, int]()
         self.set(trainer, ATTRIBUTE, self)
-        self.stepping = Stepping(trainer, self.set, self.undo)
+        self.stepping = Stepping(trainer, self)
 
     def count(self, reason: str | None) -> None:
         if reason is None:
@@ -68,7 +69,7 @@ def join(trainer: Any) -> None:
     for model in models if joined.refusal else ():  # A policy and its reference must go the same way.
         keep_trls_head(model, joined.refusal or "")
     if models and not joined.refusal:
-        compile_below_the_head(trainer, models[0], joined.set, joined.undo)
+        compile_below_the_head(trainer, models[0], joined)
 
 
 def leave(trainer: Any) -> None:
@@ -123,10 +124,12 @@ def _scope(trainer: Any, joined: Joined, *, defers: bool, drops: bool, counts: b
     """In `compute_loss`, unless that returns the outputs, the logits serve only the loss."""
     theirs = type(trainer).compute_loss
 
-    @wraps(theirs)
     def compute_loss(
         trainer: Any, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
+        if (current := type(trainer).compute_loss) is not theirs:
+            joined.count(_PATCHED)
+            return current(trainer, model, inputs, return_outputs, *args, **kwargs)
         with ExitStack() as stack:
             # A gradient of returned logits could be asked for, and only the fused cross entropy has one.
             if defers and (counts or not (return_outputs and torch.is_grad_enabled())):
@@ -141,7 +144,7 @@ def _scope(trainer: Any, joined: Joined, *, defers: bool, drops: bool, counts: b
             joined.calls += counts and not defers
             return theirs(trainer, model, inputs, return_outputs, *args, **kwargs)
 
-    joined.set(trainer, "compute_loss", weakly_bound(trainer, compute_loss))
+    joined.set_method(trainer, "compute_loss", compute_loss)
 
 
 def _smooth(trainer: Any, joined: Joined) -> bool:
@@ -187,6 +190,9 @@ def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None
             count_call(model, LOSS)
 
     def compute_loss(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (current := type(trainer)._compute_loss) is not method:
+            joined.count(_PATCHED)
+            return current(trainer, *args, **kwargs)
         names = {_DIVERGENCE: partial(losses.divergence_of_heads, theirs, count)}
         # It reads from the prompt's last token on, and masks the pads out.
         with pads_unread({each.base_model: each for each in models}):
@@ -194,7 +200,7 @@ def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None
                 trainer, *args, **kwargs
             )
 
-    joined.set(trainer, "_compute_loss", weakly_bound(trainer, compute_loss))
+    joined.set_method(trainer, "_compute_loss", compute_loss)
     return None
 
 

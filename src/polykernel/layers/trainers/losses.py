@@ -34,10 +34,13 @@ class Smoother:
     """For transformers' `LabelSmoother`, whose attributes it shows."""
 
     def __init__(self, theirs: Any, count: Count, *, is_trial: bool = False) -> None:
-        self._theirs, self._count, self._is_trial = theirs, count, is_trial
+        vars(self).update(_theirs=theirs, _count=count, _is_trial=is_trial)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_theirs"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._theirs, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = arguments(self._theirs, args, kwargs)

@@ -5,8 +5,6 @@ It gets no `max_grad_norm`: each step is clipped either by the stand-in or by th
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
 from math import inf
 from typing import Any
 from weakref import WeakSet, ref
@@ -20,6 +18,7 @@ from ..entries import Entry
 from ..logits import KIND as LOSS
 from ..mapping import is_mapped
 from .models import is_own
+from .stand_ins import StandIns
 
 KIND = "optimizer"
 _METHODS = "create_optimizer", "get_optimizer_cls_and_kwargs", *LOOPS, CLIP, NORM
@@ -35,7 +34,7 @@ _MADE: WeakSet[torch.optim.Optimizer] = WeakSet()
 class Stepping:
     """Decides for a trainer, and counts its steps."""
 
-    def __init__(self, trainer: Any, set_on: Callable[[object, str, object], None], undo: ExitStack) -> None:
+    def __init__(self, trainer: Any, stand_ins: StandIns) -> None:
         self._reference, self._steps = ref(trainer), Counter[str | None]()
         if _clips_twice(trainer):
             warnings.warn(_TWICE, stacklevel=4)
@@ -46,9 +45,9 @@ class Stepping:
         if self._refusal:
             return
         for name, stand_in in (("create_optimizer", self._create), (CLIP, self._clip), (NORM, self._measure)):
-            set_on(trainer, name, stand_in)
+            stand_ins.set_method(trainer, name, stand_in)
         self._methods = _clipping_methods(trainer)
-        undo.callback(self._swap_back)
+        stand_ins.undo.callback(self._swap_back)
         self._swap()
 
     @property
@@ -63,21 +62,20 @@ class Stepping:
             "(trainer)", KIND, "trainer", "our AdamW, which clips in its step", self._steps[None], fallbacks
         )
 
-    def _create(self, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
+    def _create(self, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_new, result = trainer.optimizer is None, type(trainer).create_optimizer(trainer, *args, **kwargs)
         if is_new and trainer.optimizer_cls_and_kwargs is None:
             _MADE.add(trainer.optimizer)
         self._swap()
         return result
 
-    def _clip(self, model: Any) -> Any:
-        norm = self._norm(model, self._trainer.args.max_grad_norm)
-        return getattr(type(self._trainer), CLIP)(self._trainer, model) if norm is None else norm
+    def _clip(self, trainer: Any, model: Any) -> Any:
+        norm = self._norm(model, trainer.args.max_grad_norm)
+        return getattr(type(trainer), CLIP)(trainer, model) if norm is None else norm
 
-    def _measure(self, model: Any, grad_norm: Any = None) -> Any:
+    def _measure(self, trainer: Any, model: Any, grad_norm: Any = None) -> Any:
         norm = self._norm(model, inf) if grad_norm is None else grad_norm
-        return getattr(type(self._trainer), NORM)(self._trainer, model, grad_norm=norm)
+        return getattr(type(trainer), NORM)(trainer, model, grad_norm=norm)
 
     def _why_not(self) -> str | None:
         if reason := self._why_on_no_rank():

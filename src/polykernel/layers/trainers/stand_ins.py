@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from types import MethodType
 from typing import Any
 from weakref import ref
 
@@ -18,11 +18,14 @@ class StandIns:
     def set(self, owner: object, name: str, value: object) -> None:
         if id(owner) not in self._set:
             self._set[id(owner)] = {}
-            self.set(owner, _REDUCE, weakly_bound(owner, self._reduce))
+            self.set_method(owner, _REDUCE, self._reduce)
             self.undo.callback(_restore, ref(owner), self._set[id(owner)])
         attributes = vars(owner)
         self._set[id(owner)][name] = ref(value), {name: attributes[name]} if name in attributes else {}
         attributes[name] = value
+
+    def set_method(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+        self.set(owner, name, WeaklyBound(owner, name, function))
 
     def _reduce(self, owner: Any, protocol: int) -> tuple[Any, ...]:
         function, args, state, *rest = getattr(type(owner), _REDUCE)(owner, protocol)
@@ -46,12 +49,33 @@ def _put_back(attributes: dict[str, Any], hidden: _Hidden) -> dict[str, Any]:
     return attributes
 
 
-def weakly_bound(owner: object, function: Callable[..., Any]) -> Callable[..., Any]:
-    """For the owner's own attributes, where a bound method would keep the weights until the next GC."""
-    reference = ref(owner)
+class WeaklyBound:
+    """`function(owner, ...)` in the place of a method. A bound one would keep the weights until the next GC.
 
-    @wraps(function)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return function(reference(), *args, **kwargs)
+    It has the signature of the class's method, and is copied and pickled as that would be.
+    """
 
-    return method
+    def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+        self._owner, self._function = ref(owner), function
+        self.__name__, self.__qualname__ = name, f"{type(owner).__qualname__}.{name}"
+        self.__doc__ = getattr(type(owner), name).__doc__
+
+    @property
+    def __self__(self) -> Any:
+        if (owner := self._owner()) is None:
+            raise ReferenceError(f"{self.__qualname__} outlived its trainer; keep a reference to that")
+        return owner
+
+    @property
+    def __func__(self) -> Any:
+        return getattr(type(self.__self__), self.__name__)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return MethodType(self.__func__, self.__self__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.__self__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__name__)
