@@ -42,9 +42,9 @@ def pair(mesh, option, checkpoints, prepare=lambda model: model):
     return [checkpointed(model) if checkpoints else model for model in models]
 
 
-def trained(model, mesh):
+def trained(model, mesh, rate=0.1):
     """The gradients of a second step."""
-    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1)
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], rate)
     torch.manual_seed(mesh.get_local_rank())
     for step in range(2):
         optimizer.step()
@@ -91,8 +91,9 @@ def test_fsdp(mesh, option, is_first):
 def test_fsdp_in_mixed_precision(mesh):
     policy = MixedPrecisionPolicy(torch.bfloat16)
     ours, eager = (sharded(model, mesh, mp_policy=policy) for model in pair(mesh, "plain", True))
-    exact = trained(sharded(pair(mesh, "plain", True)[1], mesh), mesh)
-    steps = trained(polykernel.kernelize(ours), mesh), trained(eager, mesh)
+    models = sharded(pair(mesh, "plain", True)[1], mesh), polykernel.kernelize(ours), eager
+    # A larger step would multiply the first one's rounding errors, by a factor that is mostly luck.
+    exact, *steps = (trained(each, mesh, rate=0.01) for each in models)
     errors = [sum((step[name] - each).norm() / each.norm() for name, each in exact.items()) for step in steps]
     assert errors[0] < 2 * errors[1] < 0.2 * len(exact)
     assert counts(ours, "linear")[0]

@@ -68,15 +68,14 @@ def linear_divergence(
         each._replace(input=each.input.reshape(-1, each.input.shape[-1])) for each in (head, teacher)
     )
     x, mask = head.input, mask if mask is None else mask.reshape(-1)
-    factor = torch.ones((), dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
-    if reduction == "mean":
-        factor = factor / (x.shape[0] if mask is None else mask.sum())
+    one = torch.ones((), dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+    count = 1 if reduction == "sum" else x.shape[0] if mask is None else mask.sum()
     if runs_in_chunks(*head, *teacher, mask) and runs_in_chunks(teacher.input):
         workspace = int(workspace or 2 * default_workspace(head, lacks_kernels(x)))
-        args = head, Teacher(*teacher), mask, factor, mixture, workspace, _made_ahead(head)
+        args = head, Teacher(*teacher), mask, one / count, mixture, workspace, _made_ahead(head)
         loss, entropy, *_ = operators.linear_divergence(*args)
     else:
-        loss, entropy = operators.sums_of(head, teacher, mask, factor, mixture)
+        loss, entropy = (each / count for each in operators.sums_of(head, teacher, mask, one, mixture))
     return (loss, entropy) if return_entropy else loss
 
 

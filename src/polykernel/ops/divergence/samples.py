@@ -27,8 +27,8 @@ def _samples(make: Maker) -> Iterator[Sample]:
     yield Sample("several chunks", _heads(make, 7), {"mask": _mask(make, 7), "workspace_bytes": 1500})
     yield Sample("no tokens", _heads(make, 0), {"reduction": "sum"})
     for beta in (0.0, 0.3, 1.0):
-        biases = {"linear_bias": make(50), "teacher_bias": make(50), "mask": _mask(make, 4)}
-        yield Sample(f"everything, beta {beta}", _heads(make, 4), {**_OPTIONS, **biases, "beta": beta})
+        biases = {"linear_bias": make(50), "teacher_bias": make(50), "mask": _mask(make, 9)}
+        yield Sample(f"everything, beta {beta}", _heads(make, 9), {**_OPTIONS, **biases, "beta": beta})
 
 
 _OPTIONS: dict[str, Any] = {"temperature": 1.5, "reduction": "sum", "return_entropy": True}

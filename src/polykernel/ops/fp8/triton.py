@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...hardware import Tile, describe, plan_grid, plan_rows
+from ...hardware.tiling import budget_bytes
 from ...runtime.backends import interpreting
 from ...runtime.plan import Buffer, Plan
 from ...runtime.triton_launch import launch
@@ -137,6 +138,7 @@ def _cast(plan: Plan, parts: Sequence[Part]) -> None:
         kernel: Any, index: int, sizes: tuple[int, int, int], span: int, *strides: int, **constants: Any
     ) -> None:
         (rows, cols, warps), x = sizes if chip.warp_width > 1 else SMALL, matrices[index]
+        rows = min(rows, budget_bytes(chip) // (16 * cols))
         height, width = x.buffer.shape
         tiles = -(-height // (span or rows)) * -(-width // cols)
         launch(
