@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..._compat.distillation import DIVERGENCE, LOSS_METHOD
 from ..buckets import without_filler
 from ..calls import count_call
 from ..decorators import with_globals
@@ -28,12 +29,11 @@ KIND = "trainer"
 # A subclass that has one of these may make its loss of anything.
 _LOSS_METHODS = (
     "compute_loss",
-    "_compute_loss",
+    LOSS_METHOD,
     "generalized_jsd_loss",
     "_get_per_token_logps_and_entropies",
 )
 _WITH_CHUNKED_HEAD = {"SFTTrainer", "DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
-_DIVERGENCE = "_chunked_divergence_loss"
 _UNKNOWN = "this trainer, or this release of TRL, makes its loss in a way that is not known"
 _PATCHED = "the method of its class has changed since kernelize"
 _ONLY_LAYERS = "; only the layers are kernelized"
@@ -175,10 +175,10 @@ def _gkd(trainer: Any, joined: Joined) -> str | None:
 
 
 def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None:
-    method = inspect.getattr_static(trainer, "_compute_loss", None)
-    if type(method) is not FunctionType or _DIVERGENCE not in method.__code__.co_names:
+    method = inspect.getattr_static(trainer, LOSS_METHOD, None)
+    if type(method) is not FunctionType or DIVERGENCE not in method.__code__.co_names:
         return _UNKNOWN
-    theirs = method.__globals__[_DIVERGENCE]
+    theirs = method.__globals__[DIVERGENCE]
     if reason := why_not_alike(
         losses.try_divergence_of_heads, partial(losses.divergence_of_heads, theirs, _uncounted), theirs
     ):
@@ -190,17 +190,17 @@ def _distillation(trainer: Any, joined: Joined, models: list[Any]) -> str | None
             count_call(model, LOSS)
 
     def compute_loss(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if (current := type(trainer)._compute_loss) is not method:
+        if (current := getattr(type(trainer), LOSS_METHOD)) is not method:
             joined.count(_PATCHED)
             return current(trainer, *args, **kwargs)
-        names = {_DIVERGENCE: partial(losses.divergence_of_heads, theirs, count)}
+        names = {DIVERGENCE: partial(losses.divergence_of_heads, theirs, count)}
         # It reads from the prompt's last token on, and masks the pads out.
         with pads_unread({each.base_model: each for each in models}):
-            return with_globals(method, names if method.__globals__[_DIVERGENCE] is theirs else {})(
+            return with_globals(method, names if method.__globals__[DIVERGENCE] is theirs else {})(
                 trainer, *args, **kwargs
             )
 
-    joined.set_method(trainer, "_compute_loss", compute_loss)
+    joined.set_method(trainer, LOSS_METHOD, compute_loss)
     return None
 
 

@@ -33,6 +33,10 @@ def arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 class Smoother:
     """For transformers' `LabelSmoother`, whose attributes it shows."""
 
+    _theirs: Any
+    _count: Count
+    _is_trial: bool
+
     def __init__(self, theirs: Any, count: Count, *, is_trial: bool = False) -> None:
         vars(self).update(_theirs=theirs, _count=count, _is_trial=is_trial)
 
