@@ -115,20 +115,20 @@ def test_norms_and_rotations_round(device, casts, model_type, rotation):
     assert casts == {"norm": 2, rotation: 1}
 
 
-def test_a_padded_batch_in_fp16(device, casts):
-    mask = (torch.arange(9) < torch.tensor([[9], [4]])).to(device)
-    labels = tokens(device)["labels"].masked_fill(~mask, -100)
-    models = twins(causal_lm("llama", layers=1), device)
-    assert_as_accurate(*models, device, torch.float16, attention_mask=mask.long(), labels=labels)
+def test_a_padded_batch_in_fp16(native_device, casts):
+    mask = (torch.arange(9) < torch.tensor([[9], [4]])).to(native_device)
+    labels = tokens(native_device)["labels"].masked_fill(~mask, -100)
+    models = twins(causal_lm("llama", layers=1), native_device)
+    assert_as_accurate(*models, native_device, torch.float16, attention_mask=mask.long(), labels=labels)
     assert casts["norm"] >= 2 and casts["rope"] >= 1
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_lora_on_fp32_weights(device, casts, is_checkpointed):
-    models = lora_twins(causal_lm("llama", layers=1), device)
+def test_lora_on_fp32_weights(native_device, casts, is_checkpointed):
+    models = lora_twins(causal_lm("llama", layers=1), native_device)
     for model in models:
         checkpointed(model) if is_checkpointed else model.enable_input_require_grads()
-    assert_as_accurate(*models, device)
+    assert_as_accurate(*models, native_device)
     assert casts == {"norm": 2 + 2 * is_checkpointed, "rope": 1 + is_checkpointed}
 
 
@@ -143,35 +143,35 @@ def test_a_4_bit_layer_gets_fp32_since_its_result_has_that_dtype(casts):
     assert not casts["norm"]
 
 
-def test_a_cache_keeps_fp32_keys(device, casts):
-    models = twins(causal_lm("qwen3", layers=1), device)
-    ours, its = (mixed(each, device, use_cache=True).past_key_values.layers[0].keys for each in models)
+def test_a_cache_keeps_fp32_keys(native_device, casts):
+    models = twins(causal_lm("qwen3", layers=1), native_device)
+    ours, its = (mixed(each, native_device, use_cache=True).past_key_values.layers[0].keys for each in models)
     torch.testing.assert_close(ours, its, rtol=1e-2, atol=1e-2)
     assert casts == {"norm": 2}
 
 
-def test_another_attention_function_gets_fp32(device, casts):
-    model, _ = twins(causal_lm("llama", layers=1), device)
+def test_another_attention_function_gets_fp32(native_device, casts):
+    model, _ = twins(causal_lm("llama", layers=1), native_device)
     model.set_attn_implementation("eager")
-    mixed(model, device)
+    mixed(model, native_device)
     assert casts == {"norm": 2}
 
 
 @pytest.mark.parametrize("path", ["self_attn", "self_attn.k_proj", "mlp", "mlp.up_proj"])
-def test_a_hook_sees_fp32(device, path):
-    model, _ = twins(causal_lm("llama", layers=1), device)
+def test_a_hook_sees_fp32(native_device, path):
+    model, _ = twins(causal_lm("llama", layers=1), native_device)
     seen = []
     layer = model.model.layers[0].get_submodule(path)
     layer.register_forward_pre_hook(lambda _, a, k: seen.append([*a, *k.values()][0].dtype), with_kwargs=True)
-    mixed(model, device).loss.backward()
+    mixed(model, native_device).loss.backward()
     assert seen == [torch.float32]
 
 
-def test_a_hook_in_forward_alone_does_not_upset_a_checkpoint(device):
-    model, _ = twins(checkpointed(causal_lm("llama", layers=1).train()), device)
-    expected = gradients(model, mixed(model, device).loss)
+def test_a_hook_in_forward_alone_does_not_upset_a_checkpoint(native_device):
+    model, _ = twins(checkpointed(causal_lm("llama", layers=1).train()), native_device)
+    expected = gradients(model, mixed(model, native_device).loss)
     with model.model.layers[0].mlp.register_forward_hook(lambda *_: None):
-        loss = mixed(model, device).loss
+        loss = mixed(model, native_device).loss
     torch.testing.assert_close(gradients(model, loss), expected, rtol=0.05, atol=0.02)
 
 
@@ -283,8 +283,8 @@ def _outputs(models, device):
         (Loops, Projects, 2),
     ],
 )
-def test_only_a_result_that_linear_layers_alone_read_is_rounded(device, casts, block, inner, rounds):
-    torch.testing.assert_close(*_outputs(twins(block(inner), device), device))
+def test_only_a_result_that_linear_layers_alone_read_is_rounded(native_device, casts, block, inner, rounds):
+    torch.testing.assert_close(*_outputs(twins(block(inner), native_device), native_device))
     assert casts["norm"] == rounds
 
 
@@ -298,8 +298,8 @@ class Quantized(torch.Tensor):
 
 
 @pytest.mark.parametrize("change", ["class", "code", "forward", "child", "script", "layer", "weight"])
-def test_a_change_after_kernelize_is_followed(device, casts, monkeypatch, change):
-    models = twins(Block(Projects), device)
+def test_a_change_after_kernelize_is_followed(native_device, casts, monkeypatch, change):
+    models = twins(Block(Projects), native_device)
     if change == "class":
         monkeypatch.setattr(Projects, "forward", AlsoAdds.forward)
     elif change == "code":
@@ -311,12 +311,12 @@ def test_a_change_after_kernelize_is_followed(device, casts, monkeypatch, change
             model.inner = nn.Tanh()
         elif change == "script":
             torch.manual_seed(0)
-            model.inner = scripted().to(device)
+            model.inner = scripted().to(native_device)
         elif change == "weight":
             model.inner.first.weight = nn.Parameter(model.inner.first.weight.detach().as_subclass(Quantized))
         elif change == "layer":
             model.inner.second = nn.Identity()
-    torch.testing.assert_close(*_outputs(models, device))
+    torch.testing.assert_close(*_outputs(models, native_device))
     assert not casts
 
 
@@ -337,13 +337,13 @@ class Repository:
         return AddsItsInput
 
 
-def test_a_mapped_linear_layer_gets_fp32(device, casts):
+def test_a_mapped_linear_layer_gets_fp32(native_device, casts):
     model = Block(Projects)
     model.inner.first = Marked(WIDTH, WIDTH)
-    with polykernel.use_kernel_mapping({"Projection": {torch.device(device).type: Repository()}}):
-        model, eager = twins(model, device)
+    with polykernel.use_kernel_mapping({"Projection": {torch.device(native_device).type: Repository()}}):
+        model, eager = twins(model, native_device)
     eager.inner.first.forward = AddsItsInput.forward.__get__(eager.inner.first)
-    torch.testing.assert_close(*_outputs((model, eager), device))
+    torch.testing.assert_close(*_outputs((model, eager), native_device))
     assert not casts
 
 
@@ -369,19 +369,19 @@ class NamesItLater(Attends):
 
 
 @pytest.mark.parametrize(("block", "rounds"), [(Attends, True), (NamesItLater, False)])
-def test_the_attention_is_looked_up_early_only_where_it_can_be(device, casts, block, rounds):
-    torch.testing.assert_close(*_outputs(twins(block(), device), device))
+def test_the_attention_is_looked_up_early_only_where_it_can_be(native_device, casts, block, rounds):
+    torch.testing.assert_close(*_outputs(twins(block(), native_device), native_device))
     assert casts["rope"] == rounds
 
 
-def test_a_bias_among_the_keywords_is_masked_as_in_fp32(device):
-    options = {"position_bias": torch.zeros(1, 1, 3, 3, device=device)}
+def test_a_bias_among_the_keywords_is_masked_as_in_fp32(native_device):
+    options = {"position_bias": torch.zeros(1, 1, 3, 3, device=native_device)}
     options["mask"] = torch.ones_like(options["position_bias"], dtype=torch.bool).tril(-1)
-    models = [partial(model, **options) for model in twins(Attends(), device)]
-    torch.testing.assert_close(*_outputs(models, device), equal_nan=True)
+    models = [partial(model, **options) for model in twins(Attends(), native_device)]
+    torch.testing.assert_close(*_outputs(models, native_device), equal_nan=True)
 
 
-def test_restore_ends_it(device, casts):
-    model, _ = twins(causal_lm("llama", layers=1), device)
-    mixed(polykernel.restore(model), device)
+def test_restore_ends_it(native_device, casts):
+    model, _ = twins(causal_lm("llama", layers=1), native_device)
+    mixed(polykernel.restore(model), native_device)
     assert not casts
