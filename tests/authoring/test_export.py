@@ -128,6 +128,7 @@ result = gated.tolist(), gate(torch.tensor([0.5, 2.0, 3.0, 4.0])).tolist(), veri
     assert judge.run(WITHOUT_POLYKERNEL + VERIFY + code, folder=exported) == [[0, 40], [0, 8], VARIANTS]
 
 
+@pytest.mark.slow
 def test_transformers_runs_a_model_on_it(judge, hub, exported, tmp_path):
     if not judge.run("from transformers.utils import is_kernels_available as fits; result = fits()"):
         pytest.skip("this transformers needs another release of kernels")

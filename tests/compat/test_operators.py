@@ -176,6 +176,7 @@ def test_a_model_agrees_with_eager(native_device):
     assert any(entry.calls for entry in polykernel.report(model).replaced)
 
 
+@pytest.mark.slow
 def test_results_are_right_with_no_private_name():
     tests = ["ops/test_promises.py", "ops/test_unused_outputs.py", "ops/test_optim.py", __file__]
     wanted = (

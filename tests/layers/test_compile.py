@@ -60,6 +60,7 @@ def test_a_compiled_decoder_keeps_the_fused_loss(native_device, calls):
     assert (len(backend.graphs), calls["linear_cross_entropy"]) == (1, 1)
 
 
+@pytest.mark.slow
 def test_lora_and_autocast_in_one_graph(native_device):
     model, untouched = map(training.with_lora, training.pair(native_device, layers=1))
     for each in (model, untouched):

@@ -358,6 +358,7 @@ def test_a_compiled_step_gives_its_hidden_states(place):
 
 
 @pytest.mark.parametrize("has_hook", [False, True])
+@pytest.mark.slow
 def test_the_compiler_gets_the_models_own_step_unless_that_would_show(place, has_hook):
     (model, eager), graphs = twins(place), []
     if has_hook:

@@ -305,6 +305,7 @@ def test_a_patched_function_runs(native_device, monkeypatch, when):
     assert_ran(model, {"linear_attention"})
 
 
+@pytest.mark.slow
 def test_pickles_and_compiles(native_device):
     model, eager = twins("qwen3_5_text", native_device)
     assert_trains_alike((loaded := pickle.loads(pickle.dumps(model)), eager))

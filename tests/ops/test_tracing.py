@@ -79,6 +79,7 @@ def test_compiles_whole_with_the_same_bits(native_device, entry):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_inductor_compiles_once_for_all_lengths(native_device):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
