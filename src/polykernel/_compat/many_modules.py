@@ -64,6 +64,7 @@ def census_of(model: Module) -> Census:
             key = (type(module), *names) if key in groups else key
             read, values, _ = groups.setdefault(key, (_reader(names), [], names))
             values += read(own)
+        # TorchScript's tables have no `get`.
         values += module, place, parameters["weight"] if "weight" in parameters else None  # noqa: SIM401
     return Census([*places], [_alike(values, names) for _, values, names in groups.values()], hooked)
 

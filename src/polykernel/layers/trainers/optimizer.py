@@ -17,6 +17,7 @@ from ...runtime import why_unavailable
 from ..entries import Entry
 from ..logits import KIND as LOSS
 from ..mapping import is_mapped
+from ..rewrite.effects import origin_of
 from .models import is_own
 from .stand_ins import StandIns
 
@@ -163,8 +164,8 @@ def _clipping_methods(trainer: Any) -> list[object]:
 
 
 def _is_from(function: Any, package: str) -> bool:
-    """With all that it wraps. A patch with `functools.wraps` has another's `__module__`."""
-    if not getattr(function, "__globals__", {}).get("__name__", "").startswith(f"{package}."):
+    """With all that it wraps."""
+    if not origin_of(function).startswith(f"{package}."):
         return False
     return not hasattr(function, "__wrapped__") or _is_from(function.__wrapped__, package)
 

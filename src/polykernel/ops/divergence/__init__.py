@@ -72,7 +72,8 @@ def linear_divergence(
     count = 1 if reduction == "sum" else x.shape[0] if mask is None else mask.sum()
     if runs_in_chunks(*head, *teacher, mask) and runs_in_chunks(teacher.input):
         workspace = int(workspace or 2 * default_workspace(head, lacks_kernels(x)))
-        args = head, Teacher(*teacher), mask, one / count, mixture, workspace, _made_ahead(head)
+        factor = one if reduction == "sum" else one / count
+        args = head, Teacher(*teacher), mask, factor, mixture, workspace, _made_ahead(head)
         loss, entropy, *_ = operators.linear_divergence(*args)
     else:
         loss, entropy = (each / count for each in operators.sums_of(head, teacher, mask, one, mixture))

@@ -74,10 +74,16 @@ def rms_norm_backward(
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str
 ) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(x.dtype, residual.dtype)
-    out = x.new_empty(x.shape, dtype=rms_dtype(dtype, weight, casting))
-    total = x.new_empty(x.shape, dtype=dtype)
-    _forward(rms_formula(eps, offset, casting), x, residual, weight, None, out, total)
+    dtype = rms_dtype(torch.promote_types(x.dtype, residual.dtype), weight, casting)
+    return _add_and_norm(rms_formula(eps, offset, casting), x, residual, weight, dtype)
+
+
+def _add_and_norm(
+    formula: Formula, x: Tensor, residual: Tensor, weight: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    out = x.new_empty(x.shape, dtype=dtype)
+    total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    _forward(formula, x, residual, weight, None, out, total)
     return out, total
 
 
@@ -128,10 +134,7 @@ def cast_add_rms_norm(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """With an fp32 norm rounded to `dtype`, as autocast would round it next."""
-    total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
-    out = x.new_empty(x.shape, dtype=dtype)
-    _forward(rms_formula(eps, offset, casting), x, residual, weight, None, out, total)
-    return out, total
+    return _add_and_norm(rms_formula(eps, offset, casting), x, residual, weight, dtype)
 
 
 cast_add_rms_norm.extends(add_rms_norm)
