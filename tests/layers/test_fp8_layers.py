@@ -297,3 +297,11 @@ def test_a_chip_without_fp8_is_refused(where, end, monkeypatch):
     assert not polykernel.report(model).replaced
     with pytest.raises(TypeError, match="fp8 must be True or False"):
         polykernel.kernelize(model, fp8="yes")
+
+
+def test_each_mlps_activation_is_cast_with_it(place, monkeypatch):
+    calls, for_gated = [], fp8.for_gated
+    monkeypatch.setattr(fp8, "for_gated", lambda *args: calls.append(args[0]) or for_gated(*args))
+    eager = causal_lm("llama").to(place, torch.bfloat16)
+    assert_close(step(in_fp8(eager), place), step(eager, place))
+    assert calls == [SPLIT["silu"]] * 2
