@@ -508,6 +508,7 @@ def test_copies_and_restore(place, monkeypatch):
 )
 def test_an_attribute_that_cannot_be_watched(place, make, reason):
     assert_agree(models := twins(place, layers=1))
-    models[0].extra = make()
+    with place:  # A model's first parameter tells its device.
+        models[0].extra = make()
     assert_agree(models)
     assert counts(models[0], "decoding") == (1, 1) and reason in reasons(models[0], "decoding")

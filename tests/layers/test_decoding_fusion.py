@@ -98,7 +98,7 @@ def test_4_bit_weights_add_no_operator(device, monkeypatch, tmp_path, model_type
 
     def qlora():
         options = {"quantization_config": config, "dtype": torch.float32, "device_map": {"": device}}
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False, **options)
         for module in model.modules():
             module.support_avx512bf16_for_cpu = False  # It would repack the weight.
         return adapted(model).eval()

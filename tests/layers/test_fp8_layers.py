@@ -233,8 +233,8 @@ def test_other_calls_stay_as_they_were(place, dtype, length):
 
 def test_an_mlp_in_another_dtype_saves_no_product(place):
     mlp = in_fp8(causal_lm("llama").to(place)).model.layers[0].mlp
-    saved = mlp(torch.randn(19, 32, device=place)).grad_fn.saved_tensors
-    assert sorted(each.shape[-1] for each in saved) == [32, 48, 48]
+    output = mlp(torch.randn(19, 32, device=place))
+    assert sorted(each.shape[-1] for each in output.grad_fn.saved_tensors) == [32, 48, 48]
 
 
 def test_the_report_tells_of_small_tiles_and_of_compiled_calls(place, monkeypatch):

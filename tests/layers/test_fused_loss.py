@@ -337,7 +337,7 @@ def test_a_warm_step_passes_through_few_files(native_device, tokens, classes, mo
     assert (entry.calls, "ops/loss/loop.py" in ours) == (2, True)
     if native_device.type != "cpu":  # How much of a launch is Python depends on the vendor, and on TMA.
         ours = [file for file in ours if not file.startswith(("runtime/", "_compat/compiled_kernels"))]
-    assert len(ours) <= 15, ours
+    assert len(ours) <= 15, " ".join(sorted(ours))
 
 
 @pytest.mark.parametrize(

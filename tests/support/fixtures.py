@@ -9,6 +9,8 @@ import torch
 from filelock import FileLock
 
 from polykernel.ops import _gemm as gemm
+from polykernel.ops import gemm as core
+from polykernel.runtime import backends
 from support.hub import LocalHub
 from support.processes import Forker, Judge
 
@@ -75,6 +77,16 @@ def judge(request, forker, hub, monkeypatch):
     # With this set, kernels 0.16 on huggingface_hub 1 makes an invalid header. Only the local Hub is told.
     monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
     return Judge(request.param, folder, forker)
+
+
+@pytest.fixture
+def any_gemm(device, monkeypatch):
+    """The GEMM core serves any size. It gives the chip's tile."""
+    if backends.forced != "triton" or not (tile := core.gemm_tile(device)):
+        pytest.skip("needs a chip with a GEMM tile")
+    for name in ("LEAST_FACTORS", "LEAST_SUMS", "LEAST_SHARE"):
+        monkeypatch.setattr(core, name, 0)
+    return tile
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..ops import fp8
+from ..ops import fp8, gemm
 from ..ops.activation.gating import SPLIT
 from ..ops.catalogue import Maker
 from ..ops.lora import Adapter
@@ -38,6 +38,8 @@ def on_a_sample(name: str, args: Sequence[Tensor], make: Maker) -> Labelled:
 def at_their_own_sizes(name: str, make: Maker) -> Labelled:
     for rank, dropout in ((16, 0.0), (16, 0.1), (64, 0.0)) if name == "swiglu" else ():
         yield f"LoRA of rank {rank}, dropout {dropout}", partial(_adapted, make, rank, dropout)
+    if name == "swiglu":
+        yield "the GEMMs of Llama 3 8B", partial(_gemms, make)
     if name in _UNDER_AUTOCAST and make.dtype is not FP32:
         for width, head in ((2048, 64), (5120, 128)):
             function, args = _UNDER_AUTOCAST[name](make, width, head)
@@ -96,6 +98,18 @@ def _in_fp8(make: Maker) -> None:
     for gating, width in (*product(SPLIT.values(), (8192, 14336)), (SPLIT["silu"], 28672)):
         factor = make(4096, width, dtype=torch.bfloat16)
         fp8.for_gated(gating, [factor, factor], make(4096, width, dtype=torch.float32))
+
+
+def _gemms(make: Maker) -> None:
+    if make.dtype is not torch.bfloat16 or gemm.gemm_tile(make.device) is None:
+        return
+    from ..ops.gemm import triton
+
+    x, weight = make(4096, 4096), make(14336, 4096)
+    for function, keeps in product(SPLIT, (True, False)):
+        triton.gated(function, x, weight, weight, False, keeps)
+    for heights in ((14336, 14336), (4096, 1024, 1024)):
+        triton.summed([make(4096, n) for n in heights], [make(n, 4096) for n in heights])
 
 
 def _project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor | None:

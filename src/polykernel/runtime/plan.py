@@ -71,7 +71,9 @@ class Blocks:
     """A matrix that a kernel reads or writes in blocks of `shape`, by TMA."""
 
     buffer: Buffer
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
+    second: Buffer | None = None
+    """One of the same layout at a higher address. A block then has a leading axis, with a part of each."""
 
 
 @final

@@ -205,4 +205,8 @@ def _descriptor(blocks: Blocks, tensors: Sequence[Any] | None) -> object:
 
     buffer = blocks.buffer
     base = _MockTensor(buffer) if tensors is None else _view(tensors[buffer.slot], buffer)
-    return TensorDescriptor(base, list(buffer.shape), list(buffer.strides), list(blocks.shape))
+    shape, strides = [*buffer.shape], [*buffer.strides]
+    if second := blocks.second:
+        end = base if tensors is None else _view(tensors[second.slot], second)
+        shape, strides = [2, *shape], [(end.data_ptr() - base.data_ptr()) // buffer.dtype.itemsize, *strides]
+    return TensorDescriptor(base, shape, strides, [*blocks.shape])

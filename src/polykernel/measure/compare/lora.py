@@ -29,6 +29,7 @@ def quantized(model: Any) -> nn.Module:
             dtype=model.dtype,
             device_map={"": model.device},
             quantization_config=settings,
+            use_kernels=False,  # On a GPU, transformers 5.27 would fetch kernels from the Hub.
         )
     except Exception as error:
         raise MeasureError(f"cannot quantise this model: {one_line(error)}") from None

@@ -33,6 +33,7 @@ def pretrained_model(
             config=config,
             dtype=dtype,
             trust_remote_code=False,
+            use_kernels=False,
             output_loading_info=True,
             generation_config=transformers.GenerationConfig(),  # Unused, and would read config.json again.
             **options,

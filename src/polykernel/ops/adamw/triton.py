@@ -161,7 +161,10 @@ def _update(
     if AMSGRAD:
         before = tl.load(largest + cols, mask, 0.0).to(tl.float32)
         most = tl.where(square < before, before, square)  # A comparison keeps a NaN.
-    change = tl.div_rn(mean * -step_size, tl.fma(tl.sqrt_rn(most), correction, eps))
+    if param.dtype.element_ty == tl.float32:
+        change = tl.div_rn(mean * -step_size, tl.fma(tl.sqrt_rn(most), correction, eps))
+    else:  # The last two bits of fp32 are rounded away, and would take longer than the memory.
+        change = mean * -step_size / tl.fma(tl.sqrt(most), correction, eps)
     bits = _random_bits(number + cols)
     if AMSGRAD:
         _store(largest + cols, most, mask, bits, STOCHASTIC)

@@ -19,8 +19,9 @@ from . import triton_kernels
 from .reference import E4M3, MULTIPLE
 
 # A program's rows, columns and warps.
-SCALING, CASTING, SMALL = (16, 256, 2), (64, 128, 8), (16, 64, 1)
-SPAN = 64
+CASTING, SMALL = (64, 128, 8), (16, 64, 1)
+# Those and its span, by whether rows need scales as well as columns.
+SCALING = {True: ((16, 256, 2), 64), False: ((16, 512, 4), 128)}
 CLEARING = Tile(1, 512, 2, 2048, "a few scales")
 # A matrix, its rows' and columns' scales, and its places in the two results.
 Part = tuple[Any, ...]
@@ -153,8 +154,9 @@ def _cast(plan: Plan, parts: Sequence[Part]) -> None:
             **constants,
         )
 
-    for index in range(len(parts)):
-        run(triton_kernels.raise_scales, index, SCALING, SPAN, SPAN=SPAN)
+    for index, (_, of_rows, *_) in enumerate(parts):
+        sizes, span = SCALING[of_rows is not None]
+        run(triton_kernels.raise_scales, index, sizes, span, SPAN=span)
     for index in reversed(range(len(parts))):
         strides = (max(each.strides) // MULTIPLE if each else 0 for each in parts[index][3:])
         run(

@@ -12,20 +12,10 @@ is left out of `E` and added afterwards, as that token's `remainder`. Later toke
 import torch
 from torch import Tensor
 
-from ...hardware import GemmTile, describe, plan_gemm
 from ...runtime.plan import VECTOR_BYTES
 from .chunks import Chunks
 from .layout import Formula, Head, HeadNeeds, Tokens
 from .loop import AsyncCount, ChunkLoop, Gradients, select
-
-
-def gemm_tile(device: torch.device) -> GemmTile | None:
-    """The tile of a chip that Triton serves, if it can run that GEMM."""
-    from ..._compat.compiled_kernels import is_known_version
-
-    chip = describe(device)
-    fits = chip.gemm_tile is not None and plan_gemm(chip.gemm_tile).on_chip_bytes <= chip.on_chip_bytes
-    return chip.gemm_tile if fits and is_known_version() else None
 
 
 def is_aligned(matrix: Tensor) -> bool:

@@ -22,6 +22,7 @@ from .._context import backend_for, may_wait, needs_reference_backward, runs_dir
 from .._gradients import pull_back, spread
 from .._op import Derivative, Needs, operator
 from .._plans import new_cache
+from ..gemm import gemm_tile
 from . import epilogue, fallback, reference, rows
 from .chunks import plan_loop
 from .layout import Formula, Head, HeadNeeds, Outputs, RowLoss, Tokens, Upstream
@@ -167,7 +168,7 @@ def _epilogue_tile(x: Tensor, weight: Tensor) -> Any:
     if x.dtype != torch.bfloat16:  # fp16 lacks the range for the exponentials.
         return None
     if (key := (backends.forced, x.device)) not in _TILES:
-        _TILES[key] = epilogue.gemm_tile(x.device) if backends.kernel_backend(x.device) == "triton" else None
+        _TILES[key] = gemm_tile(x.device)
     return _TILES[key] if _TILES[key] and epilogue.is_aligned(x) and epilogue.is_aligned(weight) else None
 
 

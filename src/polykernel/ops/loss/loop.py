@@ -109,7 +109,8 @@ class ChunkLoop:
         self._d_input.index_copy_(0, self.kept[part], d_inputs)
 
     def _input_gradient(self, part: slice, d_logits: Tensor, out: Tensor) -> Tensor:
-        return mm_into(out, d_logits, self.head.linear_weight)
+        weight = self.head.linear_weight
+        return mm_into(out, d_logits, weight) if out.is_cpu else torch.mm(d_logits, weight, out=out)
 
 
 class _ParameterGradients:
@@ -125,7 +126,8 @@ class _ParameterGradients:
 
     def add(self, inputs: Tensor, d_logits: Tensor) -> None:
         if self._needs_weight:
-            addmm_(self._d_weight, d_logits.T, inputs, beta=1 if self._pending else 0)
+            add_product = addmm_ if inputs.is_cpu else Tensor.addmm_
+            add_product(self._d_weight, d_logits.T, inputs, beta=1 if self._pending else 0)
             self._pending += 1
             if self._weight_sum is not None and self._pending == self._group:
                 self._weight_sum += self._d_weight

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from ...runtime.triton_launch import kernel
-from ...runtime.triton_math import dot, round_to
+from ...runtime.triton_math import round_to
+from ..gemm.triton_core import gemm, load_linear
 
 TERMS = tl.constexpr(4)
 CHOSEN, PIVOT, FACTOR, REMAINDER = (tl.constexpr(place) for place in range(4))
@@ -93,6 +94,31 @@ def _exponentiate(  # type: ignore[no-untyped-def]
     return tl.sum(values, 1), tl.max(logits, 1)
 
 
+@triton.jit
+def _softmax(
+    state: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    row: tl.tensor,
+    col_tile: tl.tensor,
+    SIZES: tl.constexpr,
+) -> None:
+    CLASSES: tl.constexpr = SIZES[0]
+    HALF: tl.constexpr = SIZES[1]
+    RAGGED: tl.constexpr = CLASSES % HALF != 0
+    out, sums, terms, pivots, rows, rate = state
+    tokens, col = row + tl.arange(0, left.shape[0]), col_tile * (2 * HALF)
+    pivot = tl.load(pivots + tokens * TERMS, tokens < rows, float("inf"))
+    total, peak = _exponentiate(left, pivot, rate, out, row, col, CLASSES, RAGGED)
+    more, other = _exponentiate(right, pivot, rate, out, row, col + HALF, CLASSES, RAGGED)
+    if CLASSES % (2 * HALF) == HALF:  # Only a whole half can lie beyond, which is cheaper to mask.
+        inside = col + HALF < CLASSES
+        more, other = tl.where(inside, more, 0.0), tl.where(inside, other, -float("inf"))
+    tl.store(sums + tl.cast(col_tile, tl.int64) * rows + tokens, total + more, tokens < rows)
+    peak = tl.maximum(peak, other)
+    tl.atomic_max(terms + tokens * TERMS + PIVOT, peak, (peak - pivot) * rate > HIGHEST_POWER, "relaxed")
+
+
 @kernel
 def exponential_gemm(
     inputs: tl.tensor,
@@ -113,33 +139,18 @@ def exponential_gemm(
     PROGRAMS: tl.constexpr,
 ) -> None:
     """The first launch raises the pivot of a row that overflows. The `retry` does only such rows again."""
-    RAGGED: tl.constexpr = CLASSES % (COLS // 2) != 0
     low, high, pivots = rows * 0, tl.minimum(rows, tl.load(limit).to(tl.int32) - first_token), terms + CHOSEN
     if retry != 0:
         low, high = _raised_rows(terms, rows)
         pivots = terms + PIVOT
-    row_tiles, rate = tl.cdiv(tl.maximum(high - low, 0), ROWS), scale * LOG2_E
-    # With a counter of its own, a tile's end can overlap the loads of the next.
-    finished = tl.program_id(0) - PROGRAMS
-    for tile in tl.range(tl.program_id(0), row_tiles * tl.cdiv(CLASSES, COLS), PROGRAMS, flatten=True):
-        row, col = low + tile % row_tiles * ROWS, tile // row_tiles * COLS
-        logits = tl.zeros((ROWS, COLS), tl.float32)
-        for term in range(0, HIDDEN, DEPTH):
-            logits = dot(inputs.load([row, term]), weight.load([col, term]).T, logits)
-        finished += PROGRAMS
-        row, col_tile = low + finished % row_tiles * ROWS, finished // row_tiles
-        tokens, col = row + tl.arange(0, ROWS), col_tile * COLS
-        pivot = tl.load(pivots + tokens * TERMS, tokens < rows, float("inf"))
-        # In halves, the results leave room in shared memory for one more stage of operands.
-        left, right = tl.split(tl.permute(tl.reshape(logits, (ROWS, 2, COLS // 2)), (0, 2, 1)))
-        total, peak = _exponentiate(left, pivot, rate, out, row, col, CLASSES, RAGGED)
-        more, other = _exponentiate(right, pivot, rate, out, row, col + COLS // 2, CLASSES, RAGGED)
-        if CLASSES % COLS == COLS // 2:  # Only a whole half can lie beyond, which is cheaper to mask.
-            inside = col + COLS // 2 < CLASSES
-            more, other = tl.where(inside, more, 0.0), tl.where(inside, other, -float("inf"))
-        tl.store(sums + tl.cast(col_tile, tl.int64) * rows + tokens, total + more, tokens < rows)
-        peak = tl.maximum(peak, other)
-        tl.atomic_max(terms + tokens * TERMS + PIVOT, peak, (peak - pivot) * rate > HIGHEST_POWER, "relaxed")
+    row_tiles, state = (
+        tl.cdiv(tl.maximum(high - low, 0), ROWS),
+        (out, sums, terms, pivots, rows, scale * LOG2_E),
+    )
+    gemm(
+        load_linear, (inputs, weight), _softmax, state, (CLASSES, COLS // 2),
+        low, row_tiles, (CLASSES + COLS - 1) // COLS, HIDDEN, ROWS, COLS, DEPTH, 0, PROGRAMS,
+    )  # fmt: skip
 
 
 @triton.jit

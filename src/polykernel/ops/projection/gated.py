@@ -7,13 +7,22 @@ import torch
 from torch import Tensor
 
 from ..._compat.engine import wanted_gradients
+from .. import gemm
 from .._context import autocast_dtype, dense
 from .._gemm import linear, mm
 from .._gradients import autograd_function
 from ..activation.gating import Gating
 from ..lora.reference import weight_gradient
 from .conditions import has_kernel, is_ordinary_backward
-from .linear import Product, apply_linear, cast_once, linear_gradients, note_versions, rows_of, saved_tensors
+from .linear import (
+    Product,
+    apply_linear,
+    cast_once,
+    linear_gradients,
+    note_versions,
+    rows_of,
+    saved_tensors,
+)
 
 
 def project_gated(
@@ -80,18 +89,26 @@ def gated_mlp(gating: Gating, x: Tensor, gate: Tensor, up: Tensor, down: Tensor)
     if gate.shape != up.shape or not gate.numel() or not has_kernel(x):
         return None
     if not trains:
-        return linear(gating(linear(x, gate), linear(x, up)), down)
+        return linear(_activation(gating, x, gate, up, keeps=False)[0], down)
     return _apply_mlp(x, gate, up, down, gating, *originals)  # type: ignore[no-any-return]
+
+
+def _activation(gating: Gating, x: Tensor, gate: Tensor, up: Tensor, *, keeps: bool) -> Sequence[Tensor]:
+    """And if it `keeps` them, its factors."""
+    if found := gemm.gated(gating, x, gate, up, keeps=keeps):
+        return found
+    factors = linear(x, gate), linear(x, up)
+    return gating(*factors), *(factors if keeps else ())
 
 
 def _forward_mlp(
     ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, gating: Gating, *_: Tensor
 ) -> Tensor:
     """After `gating` come any fp32 weights that autocast has copied, whose gradients the GEMMs can write."""
-    factors, ctx.gating, ctx.shape = (linear(x, gate), linear(x, up)), gating, x.shape
+    (product, *factors), ctx.gating, ctx.shape = _activation(gating, x, gate, up, keeps=True), gating, x.shape
     ctx.save_for_backward(*(saved := (x, gate, up, down, *factors)))
     note_versions(ctx, saved)
-    return linear(gating(*factors), down)
+    return linear(product, down)
 
 
 def _backward_mlp(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..._compat.versions import unchanged, version_of
+from .. import gemm
 from .._gemm import addmm_, linear, mm
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -58,19 +59,28 @@ def linear_gradients(
     x: Any,
     weights: Sequence[Tensor],
     needs: Sequence[bool],
-    in_place: bool,
+    is_ordinary: bool,
     of_weights: Product = mm,
 ) -> list[Any]:
-    """Of the rows of `x`, and then of each layer's weight and bias. The GEMMs themselves sum the first."""
-    gradients: list[Any] = [None]
+    """Of the rows of `x`, and then of each layer's weight and bias."""
+    gradients: list[Any] = []
+    used_grads, used_weights = [], []
     for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[1::2], needs[2::2], strict=True):
         if grad is None:
             gradients += None, None
             continue
-        grad = rows_of(grad)
+        used_grads.append(grad := rows_of(grad))
+        used_weights.append(weight)
         gradients += of_weights(grad.t(), x) if needs_weight else None, grad.sum(0) if needs_bias else None
-        if needs[0] and (total := gradients[0]) is not None:
-            gradients[0] = addmm_(total, grad, weight) if in_place else torch.addmm(total, grad, weight)
-        elif needs[0]:
-            gradients[0] = mm(grad, weight)
-    return gradients
+    d_x = input_gradient(used_grads, used_weights, is_ordinary) if needs[0] and used_grads else None
+    return [d_x, *gradients]
+
+
+def input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor], is_ordinary: bool) -> Tensor:
+    """Of layers on one input. The GEMMs themselves sum it."""
+    if is_ordinary and (total := gemm.summed(grads, weights)) is not None:
+        return total
+    total = mm(grads[0], weights[0])
+    for grad, weight in zip(grads[1:], weights[1:], strict=True):
+        total = addmm_(total, grad, weight) if is_ordinary else torch.addmm(total, grad, weight)
+    return total
