@@ -60,7 +60,7 @@ def gated_gemm(
     if first is None:
         state = out, up_is_first
     else:
-        state = out, up_is_first, first, second
+        state = out, up_is_first, first, second  # type: ignore[assignment]
     gemm(
         _load_both, (inputs, weights), _gate, state, FUNCTION,
         0, row_tiles, col_tiles, TERMS, ROWS, COLS, DEPTH, BAND, PROGRAMS,
@@ -110,7 +110,7 @@ def summed_gemm(
     if left2 is None:
         operands = left0, right0, start1, left1, right1
     else:
-        operands = left0, right0, start1, left1, right1, start2, left2, right2
+        operands = left0, right0, start1, left1, right1, start2, left2, right2  # type: ignore[assignment]
     gemm(
         _load_in_turn, operands, _store, out, None,
         0, row_tiles, col_tiles, TERMS, ROWS, COLS, DEPTH, BAND, PROGRAMS,
