@@ -77,8 +77,8 @@ def for_backward(
     right: Sequence[Buffer],
     left: Sequence[Buffer],
     with_transpose: bool,
-    of_right: Sequence[Buffer],
-    of_left: Sequence[Buffer],
+    of_right: Sequence[Buffer | None],
+    of_left: Sequence[Buffer | None],
 ) -> list[Buffer]:
     *starts, height = accumulate((each.shape[0] for each in right), initial=0)
     padded, width = height + -height % MULTIPLE, right[0].shape[1]
