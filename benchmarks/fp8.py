@@ -4,13 +4,15 @@
 
 "full" is forward and backward on 2 x 2,048 tokens, beside torchao's row-wise recipe with torch.compile.
 "lora" is the whole step of jobs.py. "loss" trains a byte-level Llama of width 2,048 in bf16 for 500 steps on
-Python's language reference, and gives the mean loss of the last 50 for each of three seeds.
+Python's language reference, which it sees four times, and gives the mean loss of the last 50 for each of
+three seeds. "loss-once" does so on the standard library's source, of which it sees less than half.
 """
 
 import argparse
 import copy
 import json
 import statistics
+import sysconfig
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -72,8 +74,16 @@ def adapted() -> Result:
     return {name: measure(each(with_lora(copy_sharing_weights(base))), job) for name, each in OURS.items()}
 
 
-def loss() -> Result:
-    windows = torch.tensor([*"\n".join(topics.values()).encode()]).unfold(0, 256, 1)
+def reference_manual() -> bytes:
+    return "\n".join(topics.values()).encode()
+
+
+def library_source() -> bytes:
+    return b"".join(map(Path.read_bytes, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))))
+
+
+def loss(text: Callable[[], bytes]) -> Result:
+    windows = torch.tensor([*text()]).unfold(0, 256, 1)
     config, found = AutoConfig.for_model("llama", **SMALL, num_hidden_layers=2), {name: [] for name in OURS}
     for seed in range(SEEDS):
         start = random_model(config, DEVICE, torch.bfloat16).requires_grad_()
@@ -86,7 +96,12 @@ def loss() -> Result:
     return found
 
 
-JOBS = {"full": full, "lora": adapted, "loss": loss}
+JOBS = {
+    "full": full,
+    "lora": adapted,
+    "loss": partial(loss, reference_manual),
+    "loss-once": partial(loss, library_source),
+}
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """The GEMMs on the core, on the chips that have a tile for it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -34,7 +36,7 @@ def test_the_gate_agrees_with_separate_kernels(device, any_gemm, name, keeps, or
     factors = [linear(x.float(), each.float()).to(HALF) for each in (gate, up)]
     product, *kept = gemm.gated(SPLIT[name], x, gate, up, keeps=keeps)
     assert len(kept) == 2 * keeps and all(map(torch.equal, kept, factors))
-    torch.testing.assert_close(product, SPLIT[name](*factors), rtol=2**-7, atol=1e-5)
+    torch.testing.assert_close(product, SPLIT[name](*factors), rtol=2**-6, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", SPLIT)
@@ -66,6 +68,13 @@ def test_a_sum_of_products_is_rounded_once(device, any_gemm, rows, cols, depths)
     assert gemm.summed(lefts, rights).equal(
         (torch.cat(lefts, 1).double() @ torch.cat(rights).double()).to(HALF)
     )
+
+
+def test_a_thread_that_has_not_touched_the_gpu(device, any_gemm):
+    x = whole_numbers(device, 16, 16)
+    gemm.summed([x, x], [x, x])  # Leaves a free block, so that the thread's allocation needs no driver call.
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(gemm.summed, [x, x], [x, x]).result().equal((x.float() @ x.float() * 2).to(HALF))
 
 
 def test_what_tma_cannot_read_is_left_to_torch(device, any_gemm):

@@ -18,7 +18,7 @@ import triton.language as tl
 from .._compat.compiled_kernels import CompiledKernel, is_known_version, takes_option
 from ..hardware import Tile, describe
 from .backends import interpreting
-from .driver import cuda_driver
+from .driver import cuda_driver, ensure_context
 from .plan import Blocks, Buffer, DriverLaunch, Plan, Scalar, Step, Uncompiled, places, resolved
 
 SCALAR_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
@@ -153,6 +153,8 @@ def _direct(launch: Launch, device_index: int, *, nvidia: bool) -> Step:
     constants = [launch.constants[name] for name, _ in parameters[len(fixed) :]]
 
     def step(tensors: Sequence[Any]) -> None:
+        if nvidia and launch.blocks:  # Triton encodes them before it sees to that.
+            ensure_context(device_index)
         args = [_descriptor(blocks, tensors) for blocks in launch.blocks]
         args += [place and tensors[place[0]].data_ptr() + place[1] for place in pointers]
         compiled.launch(launch.grid, *args, *resolved(launch.scalars, tensors), *constants)

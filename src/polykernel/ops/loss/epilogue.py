@@ -12,17 +12,9 @@ is left out of `E` and added afterwards, as that token's `remainder`. Later toke
 import torch
 from torch import Tensor
 
-from ...runtime.plan import VECTOR_BYTES
 from .chunks import Chunks
 from .layout import Formula, Head, HeadNeeds, Tokens
 from .loop import AsyncCount, ChunkLoop, Gradients, select
-
-
-def is_aligned(matrix: Tensor) -> bool:
-    """Whether TMA can read it."""
-    (stride, step), width = matrix.stride(), matrix.shape[1]
-    sizes = matrix.data_ptr(), stride * matrix.element_size(), width * matrix.element_size()
-    return step == 1 and stride >= width and all(size % VECTOR_BYTES == 0 for size in sizes)
 
 
 class EpilogueLoop(ChunkLoop):

@@ -18,6 +18,7 @@ from torch.nn import functional
 from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.subclasses import without_subclass_hooks
 from ...runtime import backends
+from ...runtime.plan import VECTOR_BYTES
 from .._context import backend_for, may_wait, needs_reference_backward, runs_directly
 from .._gradients import pull_back, spread
 from .._op import Derivative, Needs, operator
@@ -169,7 +170,14 @@ def _epilogue_tile(x: Tensor, weight: Tensor) -> Any:
         return None
     if (key := (backends.forced, x.device)) not in _TILES:
         _TILES[key] = gemm_tile(x.device)
-    return _TILES[key] if _TILES[key] and epilogue.is_aligned(x) and epilogue.is_aligned(weight) else None
+    return _TILES[key] if _TILES[key] and _is_aligned(x) and _is_aligned(weight) else None
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    """Whether TMA can read it."""
+    (stride, step), width = matrix.stride(), matrix.shape[1]
+    sizes = matrix.data_ptr(), stride * matrix.element_size(), width * matrix.element_size()
+    return step == 1 and stride >= width and all(size % VECTOR_BYTES == 0 for size in sizes)
 
 
 def _gemm_flops(head: Head, *_: object) -> int:
