@@ -1,7 +1,6 @@
 """Whole models on an NVIDIA GPU, beside eager PyTorch, torch.compile and Liger-Kernel.
 
     python benchmarks/models.py results.json      # measures; needs liger-kernel, and 60 GiB for the largest
-    python benchmarks/plot_models.py results.json docs/speed.svg
 
 The models have published shapes, random weights and SDPA attention, in bf16. Timing is that of
 `polykernel compare`, whose check in fp32 is left out: for the largest it needs more than an H100 has.

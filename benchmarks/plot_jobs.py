@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
-from plot_models import LABELS, save
 
 from polykernel.measure.bench.plot import COLOURS
-from polykernel.measure.timing import EAGER, OURS
+from polykernel.measure.timing import COMPILE, EAGER, LIGER, OURS
 
 TITLES = {
     "full": "Full fine-tuning",
@@ -19,7 +19,7 @@ TITLES = {
     "qlora": "QLoRA",
     "decoding": "Decoding",
 }
-NAMES = {**LABELS, "unsloth": "Unsloth"}
+NAMES = {EAGER: "eager", LIGER: "Liger-Kernel", COMPILE: "torch.compile", "unsloth": "Unsloth", OURS: OURS}
 THICKNESS = 0.38
 
 
@@ -57,6 +57,12 @@ def describe(result: dict[str, Any]) -> str:
     if "rate" in result:
         return f"{result['rate']:.0f} tokens/s"
     return f"{result['ms']:.0f} ms, {result['peak_gib']:.1f} GiB"
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Text stays text, and the same results give the same file."""
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "polykernel"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from layers.adapters import adapted, checkpointed, tokens
 from layers.batches import counts
 from layers.models import causal_lm
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import polykernel
 from polykernel.layers.buckets import REPEATS
@@ -87,6 +88,19 @@ def test_numbers_that_fp8_holds_give_exact_results(place):
 
 def two_layers(device):
     return nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8)).to(device, torch.bfloat16)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_backward_takes_forwards_scales_unless_the_weight_has_changed(place, monkeypatch, changes):
+    layer, given, casts = in_fp8(two_layers(place))[0], [], fp8.for_backward
+    monkeypatch.setattr(fp8, "for_backward", lambda *args: given.append(args[3]) or casts(*args))
+    x, grad = torch.randn(2, 20, 32).to(place, torch.bfloat16)
+    output = checkpoint(layer, x.requires_grad_(), use_reentrant=False)
+    if changes:
+        layer.weight.detach().mul_(100)
+    output.backward(grad)
+    assert (x.grad - grad @ layer.weight).norm() < 0.06 * x.grad.norm()
+    assert any(given) != changes
 
 
 def test_a_layer_may_be_frozen_between_forward_and_backward(place):

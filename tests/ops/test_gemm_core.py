@@ -77,6 +77,13 @@ def test_a_thread_that_has_not_touched_the_gpu(device, any_gemm):
         assert pool.submit(gemm.summed, [x, x], [x, x]).result().equal((x.float() @ x.float() * 2).to(HALF))
 
 
+def test_ranks_leave_their_gemms_to_torch(device, any_gemm, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    x, (gate, up) = normal(device, 8, 16), normal(device, 2, 16, 16)
+    assert gemm.gated(SILU, x, gate, up, keeps=True) is gemm.summed([x, x], [gate, up]) is None
+
+
 def test_what_tma_cannot_read_is_left_to_torch(device, any_gemm):
     x, (gate, up) = normal(device, 8, 16), normal(device, 2, 16, 16)
     shifted = normal(device, 257)[1:].view(16, 16)

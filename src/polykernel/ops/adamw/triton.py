@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..._compat.compiled_kernels import takes_option
 from ...hardware import describe, plan_grid, plan_stream
 from ...runtime.plan import VECTOR_BYTES, Buffer, Plan, Scalar
 from ...runtime.triton_launch import kernel, launch
@@ -16,7 +17,11 @@ LIVE_COPIES = 12
 
 def run(plan: Plan, table: Table, scale: Buffer | None, stochastic: bool, scalars: list[Scalar]) -> None:
     amsgrad = len(table.buffers) == 5 * table.width
-    _launch(plan, adamw, table, scale, scalars, AMSGRAD=amsgrad, STOCHASTIC=stochastic)
+    # Half precision rounds away the two bits that a quick root and division lose. The exact ones take longer
+    # than the memory, but before Triton 3.6 the quick root flushes subnormal numbers.
+    is_quick = table.buffers[0].dtype.itemsize == 2 and describe(plan.device).vendor == "nvidia"
+    is_quick = is_quick and takes_option("enable_reflect_ftz")
+    _launch(plan, adamw, table, scale, scalars, AMSGRAD=amsgrad, STOCHASTIC=stochastic, QUICK=is_quick)
 
 
 def run_squares(plan: Plan, table: Table, sums: Buffer) -> None:
@@ -94,6 +99,7 @@ def adamw(
     step_size: tl.float32,
     AMSGRAD: tl.constexpr,
     STOCHASTIC: tl.constexpr,
+    QUICK: tl.constexpr,
     CHUNK: tl.constexpr,
     COLS: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -116,13 +122,13 @@ def adamw(
             cols = col + tl.arange(0, COLS)
             _update(
                 param, grad, mean, square, largest, cols, cols < body, scale, number, decay, beta1,
-                grad_weight, beta2, square_weight, correction, eps, step_size, AMSGRAD, STOCHASTIC,
+                grad_weight, beta2, square_weight, correction, eps, step_size, AMSGRAD, STOCHASTIC, QUICK,
             )  # fmt: skip
         if body < left:  # The last few go alone, so that the rest keep their 128-bit accesses.
             last = body + tl.arange(0, 8)
             _update(
                 param, grad, mean, square, largest, last, last < left, scale, number, decay, beta1,
-                grad_weight, beta2, square_weight, correction, eps, step_size, AMSGRAD, STOCHASTIC,
+                grad_weight, beta2, square_weight, correction, eps, step_size, AMSGRAD, STOCHASTIC, QUICK,
             )  # fmt: skip
 
 
@@ -149,7 +155,7 @@ def _update(
     param: tl.tensor, grads: tl.tensor, means: tl.tensor, squares: tl.tensor, largest: tl.tensor,
     cols: tl.tensor, mask: tl.tensor, scale: tl.tensor, number: tl.tensor, decay: tl.tensor, beta1: tl.tensor,
     grad_weight: tl.tensor, beta2: tl.tensor, square_weight: tl.tensor, correction: tl.tensor, eps: tl.tensor,
-    step_size: tl.tensor, AMSGRAD: tl.constexpr, STOCHASTIC: tl.constexpr,
+    step_size: tl.tensor, AMSGRAD: tl.constexpr, STOCHASTIC: tl.constexpr, QUICK: tl.constexpr,
 ) -> None:  # fmt: skip
     value, grad = (
         tl.load(param + cols, mask, 0.0).to(tl.float32),
@@ -161,10 +167,10 @@ def _update(
     if AMSGRAD:
         before = tl.load(largest + cols, mask, 0.0).to(tl.float32)
         most = tl.where(square < before, before, square)  # A comparison keeps a NaN.
-    if param.dtype.element_ty == tl.float32:
-        change = tl.div_rn(mean * -step_size, tl.fma(tl.sqrt_rn(most), correction, eps))
-    else:  # The last two bits of fp32 are rounded away, and would take longer than the memory.
+    if QUICK:
         change = mean * -step_size / tl.fma(tl.sqrt(most), correction, eps)
+    else:
+        change = tl.div_rn(mean * -step_size, tl.fma(tl.sqrt_rn(most), correction, eps))
     bits = _random_bits(number + cols)
     if AMSGRAD:
         _store(largest + cols, most, mask, bits, STOCHASTIC)

@@ -10,7 +10,7 @@ import torch
 from ...hardware import Tile, describe, plan_grid, plan_rows
 from ...hardware.tiling import budget_bytes
 from ...runtime.backends import interpreting
-from ...runtime.plan import Buffer, Plan
+from ...runtime.plan import Buffer, Plan, Rows
 from ...runtime.triton_launch import launch
 from .._plans import planned
 from ..activation import triton as activation
@@ -18,7 +18,7 @@ from ..activation.layout import Formula, Grid, halves_of
 from . import triton_kernels
 from .reference import E4M3, MULTIPLE
 
-# A program's rows, columns and warps.
+Sizes = tuple[int, int, int]  # A program's rows, columns and warps.
 CASTING, SMALL = (64, 128, 8), (16, 64, 1)
 # Those and its span, by whether rows need scales as well as columns.
 SCALING = {True: ((16, 256, 2), 64), False: ((16, 512, 4), 128)}
@@ -77,8 +77,8 @@ def for_backward(
     right: Sequence[Buffer],
     left: Sequence[Buffer],
     with_transpose: bool,
-    of_right: Sequence[Buffer | None],
-    of_left: Sequence[Buffer | None],
+    of_right: Sequence[Any],
+    of_left: Sequence[Any],
 ) -> list[Buffer]:
     *starts, height = accumulate((each.shape[0] for each in right), initial=0)
     padded, width = height + -height % MULTIPLE, right[0].shape[1]
@@ -150,12 +150,13 @@ def _clear(plan: Plan, scales: Sequence[Buffer]) -> None:
 
 
 def _cast(plan: Plan, parts: Sequence[Part], *, has_scales: bool = False) -> None:
+    """If the parts' rows have their scales already, `by_cols` takes those."""
     chip, matrices = describe(plan.device), [plan.rows(each.x) for each in parts]
 
     def run(
-        kernel: Any, index: int, sizes: tuple[int, int, int], span: int, *strides: int, **constants: Any
+        kernel: Any, x: Rows, part: Part, sizes: Sizes, span: int, results: Sequence[Any], **constants: Any
     ) -> None:
-        (rows, cols, warps), x = sizes if chip.warp_width > 1 else SMALL, matrices[index]
+        rows, cols, warps = sizes if chip.warp_width > 1 else SMALL
         rows = min(rows, budget_bytes(chip) // (16 * cols))
         height, width = x.buffer.shape
         tiles = -(-height // (span or rows)) * -(-width // cols)
@@ -164,18 +165,17 @@ def _cast(plan: Plan, parts: Sequence[Part], *, has_scales: bool = False) -> Non
             kernel,
             grid=plan_grid(chip, tiles),
             tile=Tile(rows, cols, warps, 16 * rows * cols, "a block and its codes"),
-            pointers=[x.buffer, parts[index].factors, *map(_as_bits, parts[index][2 : 4 + len(strides)])],
-            scalars=[height, tiles, *strides],
+            pointers=[x.buffer, part.factors, *map(_as_bits, (part.row_scales, part.col_scales, *results))],
+            scalars=[height, tiles, *(max(each.strides) // MULTIPLE if each else 0 for each in results)],
             WIDTH=width,
             STRIDE=x.stride,
             **constants,
         )
 
-    for index, part in enumerate(() if has_scales else parts):
+    pairs = [*zip(matrices, parts, strict=True)]
+    for x, part in () if has_scales else pairs:
         sizes, span = SCALING[part.row_scales is not None]
-        run(triton_kernels.raise_scales, index, sizes, span, SPAN=span)
-    for index in reversed(range(len(parts))):
-        strides = (max(each.strides) // MULTIPLE if each else 0 for each in parts[index][4:])
-        run(
-            triton_kernels.cast_tiles, index, CASTING, 0, *strides, NATIVE=chip.has_fp8 and not interpreting()
-        )
+        run(triton_kernels.raise_scales, x, part, sizes, span, (), SPAN=span)
+    flags = {"HAS_SCALES": has_scales, "NATIVE": chip.has_fp8 and not interpreting()}
+    for x, part in reversed(pairs):
+        run(triton_kernels.cast_tiles, x, part, CASTING, 0, (part.by_rows, part.by_cols), **flags)

@@ -176,6 +176,7 @@ def cast_tiles(
     tiles: tl.int32,
     by_rows_stride: tl.int32,
     by_cols_stride: tl.int32,
+    HAS_SCALES: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     NATIVE: tl.constexpr,
@@ -185,7 +186,7 @@ def cast_tiles(
 ) -> None:
     """It starts from the last tile, which `raise_scales` has left in the cache.
 
-    With `row_scales` but no `by_rows`, it is `by_cols` that takes those, and it sets the `col_scales` to one.
+    For a matrix that HAS_SCALES for its rows, `by_cols` takes those, and the `col_scales` are set to one.
     """
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     first, end, step = own_tiles(tiles, LOOPS)
@@ -201,7 +202,7 @@ def cast_tiles(
             stride = tl.cast(by_rows_stride, tl.int64) * MULTIPLE
             tl.store(tile_pointers(by_rows, stride, row, col, mask), codes, mask)
         if by_cols is not None:
-            if row_scales is not None and by_rows is None:
+            if HAS_SCALES:
                 codes = _codes(value, tl.load(row_scales + own_rows, own_rows < rows, ONE)[:, None], NATIVE)
                 tl.store(col_scales + own_cols, ONE, own_cols < tl.where(row == 0, WIDTH, 0))
             else:

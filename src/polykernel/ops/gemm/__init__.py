@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from math import ceil
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from ...hardware import GemmTile, describe, plan_gemm
 from ...runtime import backends
@@ -63,6 +63,9 @@ def summed(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor | None:
 
 def _gains(x: Tensor, rows: int, cols: int, least: int) -> bool:
     if rows * cols < least:
+        return False
+    # Each core has fixed tiles, which would wait while a collective's kernel holds that core.
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         return False
     if (key := (backends.forced, x.device, x.dtype)) not in _TILES:
         is_served = x.dtype is torch.bfloat16 and backend_for(*key[:2], key[2:]) == "triton"

@@ -24,7 +24,7 @@ def gated(
     blocks = [_blocks(x, tile.rows, tile.depth), Blocks(first, (2, tile.cols // 2, tile.depth), second)]
     blocks += (_blocks(each, tile.rows, tile.cols // 2) for each in results)
     scalars = [-(-x.extent[0] // tile.rows), -(-width // (tile.cols // 2)), int(up_is_first)]
-    _launch(plan, triton_kernels.gated_gemm, blocks, 5, scalars, FUNCTION=function, TERMS=x.shape[-1])
+    _launch(plan, triton_kernels.gated_gemm, blocks, scalars, FUNCTION=function, TERMS=x.shape[-1])
     return results
 
 
@@ -35,8 +35,8 @@ def summed(plan: Plan, lefts: Sequence[Buffer], rights: Sequence[Buffer]) -> Buf
     for left, right in zip(lefts, rights, strict=True):
         blocks += _blocks(left, tile.rows, tile.depth), _blocks(right, tile.depth, tile.cols)
     *starts, terms = accumulate(-(-each.shape[0] // tile.depth) * tile.depth for each in rights)
-    scalars = [-(-rows // tile.rows), -(-width // tile.cols), *starts, 0][:4]
-    _launch(plan, triton_kernels.summed_gemm, blocks, 7, scalars, TERMS=terms)
+    scalars = [-(-rows // tile.rows), -(-width // tile.cols), starts[0], starts[-1]]
+    _launch(plan, triton_kernels.summed_gemm, blocks, scalars, TERMS=terms)
     return out
 
 
@@ -51,9 +51,7 @@ def _blocks(matrix: Buffer, *shape: int) -> Blocks:
     return Blocks(replace(matrix, shape=matrix.extent, strides=(matrix.shape[-1], 1)), shape)
 
 
-def _launch(
-    plan: Plan, kernel: Any, blocks: list[Blocks], most: int, scalars: list[int], **constants: Any
-) -> None:
+def _launch(plan: Plan, kernel: Any, blocks: list[Blocks], scalars: list[int], **constants: Any) -> None:
     tile, cores = _tile(plan), describe(plan.device).cores
     launch(
         plan,
@@ -62,7 +60,7 @@ def _launch(
         tile=plan_gemm(tile),
         stages=tile.stages,
         blocks=blocks,
-        pointers=[None] * (most - len(blocks)),
+        pointers=[None] * (kernel.arg_names.index("row_tiles") - len(blocks)),  # Absent descriptors.
         scalars=scalars,
         DEPTH=tile.depth,
         BAND=BAND,

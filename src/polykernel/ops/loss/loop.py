@@ -109,7 +109,7 @@ class ChunkLoop:
         self._d_input.index_copy_(0, self.kept[part], d_inputs)
 
     def _input_gradient(self, part: slice, d_logits: Tensor, out: Tensor) -> Tensor:
-        weight = self.head.linear_weight
+        weight = self.head.linear_weight  # On a GPU, a warm step is spared the way through `_gemm`.
         return mm_into(out, d_logits, weight) if out.is_cpu else torch.mm(d_logits, weight, out=out)
 
 

@@ -11,6 +11,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from ..._compat.versions import version_of
 from .. import fp8
 from .._gemm import addmm_, mm_into
 from ..activation.gating import Gating
@@ -24,7 +25,7 @@ class Fp8Group(Group):
     def __init__(self, layers: Sequence[Linear], device: torch.device, chosen: Sequence[bool]) -> None:
         super().__init__(layers, torch.bfloat16, device)
         self._chosen = chosen
-        self._scales: list[Any] = [None] * len(layers)  # Of the weights' rows, from forward.
+        self._scales: dict[tuple[int, object], Tensor] = {}  # Of a weight's rows, by its place and version.
         self._cast: tuple[Any, Any] | None = None  # A gradient, and the casts that its second use will take.
 
     def release(self) -> None:
@@ -37,7 +38,7 @@ class Fp8Group(Group):
         rows, *weights = fp8.for_forward(x, self._matrices(self._chosen))
         for index, (output, layer) in enumerate(zip(outputs, self.layers, strict=True)):
             if self._chosen[index]:
-                self._scales[index] = weights[0][1]
+                self._scales[index, self._version(index)] = weights[0][1]
                 fp8.product(rows, weights.pop(0), self._bias(layer), output, is_fast=True)
             else:
                 mm_into(output, x, self._dense(layer.weight).t(), self._bias(layer))
@@ -50,7 +51,7 @@ class Fp8Group(Group):
             return False
         rows, weight = fp8.for_gated(gating, factors, *self._matrices(self._chosen))
         factors.clear()
-        self._scales[0] = weight[1]
+        self._scales[0, self._version(0)] = weight[1]
         fp8.product(rows, weight, self._bias(self.layers[0]), output, is_fast=True)
         return True
 
@@ -99,7 +100,7 @@ class Fp8Group(Group):
         self, x: Tensor | None, grads: Sequence[Any], used: Sequence[bool], with_transpose: bool
     ) -> list[fp8.Quantized]:
         """For the weights' gradients, or without `x` the input's. One pass over `grads` serves both."""
-        scales = [*compress(self._scales, used)]
+        scales = self._forwards_scales(used)
         right, of_right = (self._matrices(used), scales) if x is None else ([x], [])
         (kept, self._cast), left = (self._cast, None), [*compress(grads, used)]
         if kept is not None and kept[0]() is left[0]:
@@ -107,6 +108,15 @@ class Fp8Group(Group):
         found = fp8.for_backward(right, left, with_transpose, of_right, scales)
         self._cast = (ref(left[0]), found[1:]) if with_transpose else None
         return found
+
+    def _forwards_scales(self, used: Sequence[bool]) -> list[Tensor]:
+        """Empty if a weight has changed since, which a checkpoint allows."""
+        wanted = [(index, self._version(index)) for index in compress(range(len(used)), used)]
+        return [*map(self._scales.__getitem__, wanted)] if self._scales.keys() >= {*wanted} else []
+
+    def _version(self, index: int) -> object:
+        weight = self.variables[2 * index]
+        return None if weight is None or weight.is_inference() else version_of(weight)
 
     def _matrices(self, taken: Sequence[bool]) -> list[Tensor]:
         layers = compress(self.layers, taken)
