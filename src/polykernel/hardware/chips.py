@@ -141,6 +141,8 @@ class Chip:
     """Whether one launch can serve several matrices. AMD's and Ascend's compilers fail on that."""
     has_fp8: bool = False
     """Whether it converts to E4M3, and torch multiplies that with a scale for each row."""
+    has_slow_roots: bool = False
+    """Whether an exact root and division for each element are known to take longer than its memory."""
     has_pdl: bool = False
     """Whether a kernel can start before the previous one has ended."""
 

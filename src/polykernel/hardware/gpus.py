@@ -88,6 +88,7 @@ def nvidia_chip(name: str, cores: int, shared_bytes: int, capability: int) -> Ch
         shared_bytes=shared_bytes,
         prefetch_bytes=shared_bytes * 3 // 4,  # Reductions need some of it too.
         gemm_tile=HOPPER_TILE if capability == 90 else None,
+        has_slow_roots=capability == 90,
         grouped=HOPPER_GROUPED if capability == 90 else grouped,
         adapter_tiles=HOPPER_ADAPTERS if capability == 90 else adapters,
         decode=HOPPER_DECODE

@@ -17,9 +17,9 @@ LIVE_COPIES = 12
 
 def run(plan: Plan, table: Table, scale: Buffer | None, stochastic: bool, scalars: list[Scalar]) -> None:
     amsgrad = len(table.buffers) == 5 * table.width
-    # Half precision rounds away the two bits that a quick root and division lose. The exact ones take longer
-    # than the memory, but before Triton 3.6 the quick root flushes subnormal numbers.
-    is_quick = table.buffers[0].dtype.itemsize == 2 and describe(plan.device).vendor == "nvidia"
+    # Half precision rounds away the two bits that a quick root and division lose. Before Triton 3.6 that root
+    # flushes subnormal numbers.
+    is_quick = table.buffers[0].dtype.itemsize == 2 and describe(plan.device).has_slow_roots
     is_quick = is_quick and takes_option("enable_reflect_ftz")
     _launch(plan, adamw, table, scale, scalars, AMSGRAD=amsgrad, STOCHASTIC=stochastic, QUICK=is_quick)
 
