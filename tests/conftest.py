@@ -37,7 +37,15 @@ TARGETS = NATIVE if GPU is not None else {**NATIVE, "interpreter": ("triton", to
 
 
 SLOW_IF_INTERPRETED = (
-    "test_hybrids.py",
+    "layers/test_",
+    "::test_norm_widths",
+    "::test_random_mlps",
+    "::test_rows_far_apart",
+    "::test_upstream_gradients_of_any_layout",
+    "::test_a_constant_row_centres_to_zero",
+    "_scan-torch.float32]",
+    "_rule-torch.float32]",
+    "_norm-torch.float32]",
     "::test_any_subset_of_inputs",
     "::test_a_grid_of_two",
     "torch.float16]",
