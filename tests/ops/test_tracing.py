@@ -58,6 +58,7 @@ def block_args(device, length):
 
 
 @every_entry
+@pytest.mark.slow
 def test_opcheck(native_device, entry):
     samples = {sample.label: sample for sample in entry.samples(Maker(native_device, torch.float32))}
     for sample in (next(iter(samples.values())), samples[entry.awkward]):
@@ -68,6 +69,7 @@ def test_opcheck(native_device, entry):
 
 
 @every_entry
+@pytest.mark.slow
 def test_compiles_whole_with_the_same_bits(native_device, entry):
     compiled = torch.compile(entry.function, fullgraph=True, backend="aot_eager")
     # No ignored tokens: an eager call leaves them out, and so sums in another order.
