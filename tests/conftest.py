@@ -36,16 +36,25 @@ if GPU is not None:
 TARGETS = NATIVE if GPU is not None else {**NATIVE, "interpreter": ("triton", torch.device("cpu"))}
 
 
+# They compile, or start processes.
+SLOW = (
+    "authoring/test_compiled.py",
+    "layers/test_compile.py",
+    "repos/test_judges.py",
+    "test_trl.py::test_a_run_agrees",
+    "::test_without_any_private_name",
+    "::test_without_it_the_logits_are_computed",
+    "::test_the_interpreter_rounds_to_bfloat16",
+    "::test_a_broken_package_is_named",
+)
 SLOW_IF_INTERPRETED = (
     "layers/test_",
+    "ops/test_promises.py",
     "::test_norm_widths",
     "::test_random_mlps",
     "::test_rows_far_apart",
-    "::test_upstream_gradients_of_any_layout",
     "::test_a_constant_row_centres_to_zero",
-    "_scan-torch.float32]",
-    "_rule-torch.float32]",
-    "_norm-torch.float32]",
+    "torch.float32]",
     "::test_any_subset_of_inputs",
     "::test_a_grid_of_two",
     "torch.float16]",
@@ -57,7 +66,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         is_long = given.get("device") == "interpreter" and any(x in item.nodeid for x in SLOW_IF_INTERPRETED)
-        if is_long or given.get("instruction_set") == "neon":
+        if is_long or given.get("instruction_set") == "neon" or any(x in item.nodeid for x in SLOW):
             item.add_marker(pytest.mark.slow)
 
 
