@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import polykernel
+from polykernel.measure.dry_run import dry_run, find_target
 from polykernel.ops.adamw import CHUNK
 from polykernel.optim import AdamW
 
@@ -135,3 +136,13 @@ def test_torchs_distributed_checkpoint_loads_in_one_process(tmp_path):
     state = state_of(model, AdamW(model.parameters(), stochastic_rounding=True))
     checkpoint.load(state, checkpoint_id=tmp_path)
     assert state["param_groups"][0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "is_quick"),
+    [("sm_90", "bf16", True), ("sm_90", "fp32", False), ("sm_80", "bf16", False)],
+)
+def test_only_half_precision_on_hopper_takes_the_quick_root(chip, dtype, is_quick):
+    pytest.importorskip("triton", "3.6")
+    launches = [each.launch for each in dry_run(find_target(chip), ["adamw"], [dtype])]
+    assert {each.constants["QUICK"] for each in launches if each.kernel.__name__ == "adamw"} == {is_quick}

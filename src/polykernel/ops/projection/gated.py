@@ -14,15 +14,7 @@ from .._gradients import autograd_function
 from ..activation.gating import Gating
 from ..lora.reference import weight_gradient
 from .conditions import has_kernel, is_ordinary_backward
-from .linear import (
-    Product,
-    apply_linear,
-    cast_once,
-    linear_gradients,
-    note_versions,
-    rows_of,
-    saved_tensors,
-)
+from .linear import Product, apply_linear, cast_once, linear_gradients, note_versions, rows_of, saved_tensors
 
 
 def project_gated(
