@@ -90,17 +90,30 @@ def two_layers(device):
     return nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8)).to(device, torch.bfloat16)
 
 
-@pytest.mark.parametrize("changes", [False, True])
-def test_backward_takes_forwards_scales_unless_the_weight_has_changed(place, monkeypatch, changes):
-    layer, given, casts = in_fp8(two_layers(place))[0], [], fp8.for_backward
-    monkeypatch.setattr(fp8, "for_backward", lambda *args: given.append(args[3]) or casts(*args))
-    x, grad = torch.randn(2, 20, 32).to(place, torch.bfloat16)
-    output = checkpoint(layer, x.requires_grad_(), use_reentrant=False)
-    if changes:
-        layer.weight.detach().mul_(100)
+def fused_step(weight):
+    weight.grad = torch.randn_like(weight)
+    torch.optim.AdamW([weight], lr=10, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    ("change", "is_checkpointed"),
+    [
+        (lambda weight: weight.detach().mul_(100), True),
+        # Autograd does not see the rest.
+        (lambda weight: weight.data.mul_(100), False),
+        (lambda weight: weight.data.mul_(1e-7), False),
+        (fused_step, False),
+    ],
+    ids=["in_place", "grown", "shrunk", "fused_step"],
+)
+def test_backward_takes_a_changed_weight_as_it_is_now(place, change, is_checkpointed):
+    layer, (x, grad) = in_fp8(two_layers(place))[0], torch.randn(2, 20, 32).to(place, torch.bfloat16)
+    x.requires_grad_()
+    output = checkpoint(layer, x, use_reentrant=False) if is_checkpointed else layer(x)
+    change(layer.weight)
     output.backward(grad)
-    assert (x.grad - grad @ layer.weight).norm() < 0.06 * x.grad.norm()
-    assert any(given) != changes
+    exact = grad.float() @ layer.weight.float()
+    assert 0.01 < (x.grad - exact).norm() / exact.norm() < 0.06  # bf16 would err less.
 
 
 def test_a_layer_may_be_frozen_between_forward_and_backward(place):

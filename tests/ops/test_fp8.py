@@ -42,22 +42,6 @@ def test_the_casts_are_the_references(device, dtype, rows, widths):
 
 
 @pytest.mark.parametrize(
-    ("heights", "with_transpose"), [((48,), False), ((272, 16), False), ((16, 48), True)]
-)
-def test_weights_keep_their_codes_and_the_gradients_take_their_scales(device, heights, with_transpose):
-    weights, grads = [matrix(device, n, 144) for n in heights], [matrix(device, 19, n) for n in heights]
-    weights[0][0] = 0
-    codes, scales = zip(*fp8.for_forward(weights[0], weights)[1:], strict=True)
-    found = fp8.for_backward(weights, grads, with_transpose, scales, scales)
-    weights, grads, scales = ([x.cpu() for x in each] for each in (weights, grads, scales))
-    assert_same(flat(found), reference.for_backward(weights, grads, with_transpose, scales, scales))
-    assert found[0][0].float().equal(torch.cat([each.float().T for each in codes]))
-    exact = torch.cat(grads, 1).float() @ torch.cat(weights).float()
-    errors = reference.product(found[1], found[0], None).cpu() - exact
-    assert (errors.norm(dim=1) < 0.1 * exact.norm(dim=1)).all()
-
-
-@pytest.mark.parametrize(
     ("gating", "width"),
     [
         *((each, 272) for each in SPLIT.values()),

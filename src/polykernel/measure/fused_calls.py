@@ -94,7 +94,7 @@ def _in_fp8(make: Maker) -> None:
 
     for rank in (0, 16):
         _layer(partial(group, rank), make(4096, 4096, dtype=torch.bfloat16))
-    fp8.for_backward([make(14336, 4096, dtype=FP32)], (), False, [make(1, 14336, dtype=FP32)])
+    fp8.for_backward([make(14336, 4096, dtype=FP32)], (), False)
     for gating, width in (*product(SPLIT.values(), (8192, 14336)), (SPLIT["silu"], 28672)):
         factor = make(4096, width, dtype=torch.bfloat16)
         fp8.for_gated(gating, [factor, factor], make(4096, width, dtype=torch.float32))

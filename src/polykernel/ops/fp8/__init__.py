@@ -39,22 +39,12 @@ def for_gated(gating: Gating, factors: Sequence[Tensor], weight: Tensor) -> list
     return [(codes, scales), (right[0], right[1])]
 
 
-def for_backward(
-    right: Sequence[Tensor],
-    left: Sequence[Tensor],
-    with_transpose: bool,
-    of_right: Sequence[Tensor] = (),
-    of_left: Sequence[Tensor] = (),
-) -> list[Quantized]:
+def for_backward(right: Sequence[Tensor], left: Sequence[Tensor], with_transpose: bool) -> list[Quantized]:
     """The `right` matrices one above the other; then any `left` ones side by side, and perhaps transposed.
 
     Zeros bring the height of the first, and the width of the last, to a MULTIPLE.
-
-    Weights keep their scales from forward, which saves a pass over them. Those vary along the axis that is
-    now summed, so they move to the other operand: the rows of `right` are divided by `of_right`, and the
-    columns of `left`, but not of its transpose, are multiplied by `of_left`.
     """
-    found = _casts(right[0]).for_backward(right, left, with_transpose, of_right, of_left)
+    found = _casts(right[0]).for_backward(right, left, with_transpose)
     return [*zip(found[::2], found[1::2], strict=True)]
 
 

@@ -20,22 +20,10 @@ def for_forward(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     return [*_by_rows(x), *(each.t() for weight in weights for each in _by_rows(weight))]
 
 
-def for_backward(
-    right: Sequence[Tensor],
-    left: Sequence[Tensor],
-    with_transpose: bool,
-    of_right: Sequence[Tensor] = (),
-    of_left: Sequence[Tensor] = (),
-) -> list[Tensor]:
-    columns = torch.cat([*right]).t()
-    if of_right:
-        codes = _padded(_divided(columns, torch.cat([*of_right], 1))).contiguous().to(E4M3)
-        found = [codes.t(), columns.new_ones(1, len(columns), dtype=torch.float32)]
-    else:
-        found = [each.t() for each in _by_rows(_padded(columns))]
+def for_backward(right: Sequence[Tensor], left: Sequence[Tensor], with_transpose: bool) -> list[Tensor]:
+    found = [each.t() for each in _by_rows(_padded(torch.cat([*right]).t()))]
     if left:
-        whole = torch.cat([*left], 1)
-        found += _by_rows(whole * torch.cat([*of_left], 1) if of_left else whole)
+        found += _by_rows(whole := torch.cat([*left], 1))
         found += _by_rows(_padded(whole.t())) if with_transpose else ()
     return found
 
@@ -48,11 +36,7 @@ def product(left: Quantized, right: Quantized, bias: Tensor | None) -> Tensor:
 def _by_rows(x: Tensor) -> Quantized:
     largest = x.abs().amax(1, keepdim=True).double()
     scales = (largest / LARGEST).log2().ceil().clamp(min=-126).exp2().nan_to_num(torch.inf, torch.inf).float()
-    return _divided(x, scales).contiguous().to(E4M3), scales
-
-
-def _divided(x: Tensor, scales: Tensor) -> Tensor:
-    return (x.float() / scales).nan_to_num(0.0)
+    return (x.float() / scales).nan_to_num(0.0).contiguous().to(E4M3), scales
 
 
 def _padded(x: Tensor) -> Tensor:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ...hardware import Tile, describe, plan_grid, plan_rows
 from ...hardware.tiling import budget_bytes
 from ...runtime.backends import interpreting
-from ...runtime.plan import Buffer, Plan, Rows
+from ...runtime.plan import Buffer, Plan
 from ...runtime.triton_launch import launch
 from .._plans import planned
 from ..activation import triton as activation
@@ -18,22 +18,13 @@ from ..activation.layout import Formula, Grid, halves_of
 from . import triton_kernels
 from .reference import E4M3, MULTIPLE
 
-Sizes = tuple[int, int, int]  # A program's rows, columns and warps.
+# A program's rows, columns and warps.
 CASTING, SMALL = (64, 128, 8), (16, 64, 1)
 # Those and its span, by whether rows need scales as well as columns.
 SCALING = {True: ((16, 256, 2), 64), False: ((16, 512, 4), 128)}
 CLEARING = Tile(1, 512, 2, 2048, "a few scales")
-
-
-class Part(NamedTuple):
-    """A matrix, and its places in the results."""
-
-    x: Buffer
-    factors: Buffer | None  # Of its columns, in `by_rows`.
-    row_scales: Buffer | None
-    col_scales: Buffer | None
-    by_rows: Buffer | None
-    by_cols: Buffer | None
+# A matrix, its rows' and columns' scales, and its places in the two results.
+Part = tuple[Any, ...]
 
 
 @planned
@@ -73,25 +64,17 @@ def for_gated(plan: Plan, formula: Formula, factors: Sequence[Buffer], weight: B
 
 @planned
 def for_backward(
-    plan: Plan,
-    right: Sequence[Buffer],
-    left: Sequence[Buffer],
-    with_transpose: bool,
-    of_right: Sequence[Any],
-    of_left: Sequence[Any],
+    plan: Plan, right: Sequence[Buffer], left: Sequence[Buffer], with_transpose: bool
 ) -> list[Buffer]:
     *starts, height = accumulate((each.shape[0] for each in right), initial=0)
     padded, width = height + -height % MULTIPLE, right[0].shape[1]
     codes, scales = plan.empty((padded, width), E4M3, (1, padded)), plan.empty((1, width), torch.float32)
-    is_lone, factors = len(left) == 1 and not with_transpose, [*of_left] or [None] * len(left)
-    found, parts = _side_by_side(plan, left, factors, with_transpose) if left and not is_lone else ([], [])
-    if raised := found[1::2] if of_right else [scales, *found[1::2]]:
-        _clear(plan, raised)
+    is_lone = len(left) == 1 and not with_transpose
+    found, parts = _side_by_side(plan, left, with_transpose) if left and not is_lone else ([], [])
+    _clear(plan, [scales, *found[1::2]])
     _cast(plan, parts)
-    placed = zip(right, of_right or [None] * len(right), starts, strict=True)
-    parts = [Part(x, None, given, scales, None, codes.shifted(at)) for x, given, at in placed]
-    _cast(plan, parts, has_scales=bool(of_right))
-    return [codes, scales, *(_by_rows(plan, left[0], False, factors[0]) if is_lone else found)]
+    _cast(plan, [(x, None, scales, None, codes.shifted(at)) for x, at in zip(right, starts, strict=True)])
+    return [codes, scales, *(_by_rows(plan, left[0], False) if is_lone else found)]
 
 
 def _as_bits(buffer: Buffer | None) -> Buffer | None:
@@ -99,7 +82,7 @@ def _as_bits(buffer: Buffer | None) -> Buffer | None:
     return buffer and replace(buffer, dtype=torch.uint8 if buffer.dtype is E4M3 else torch.int32)
 
 
-def _by_rows(plan: Plan, x: Buffer, transposed: bool, factors: Buffer | None = None) -> tuple[Buffer, Buffer]:
+def _by_rows(plan: Plan, x: Buffer, transposed: bool) -> tuple[Buffer, Buffer]:
     chip, given, (rows, width) = describe(plan.device), plan.rows(x), x.shape
     codes = plan.empty((width, rows), E4M3, (1, width)) if transposed else plan.empty(x.shape, E4M3)
     scales = plan.empty((1, rows) if transposed else (rows, 1), torch.float32)
@@ -109,7 +92,7 @@ def _by_rows(plan: Plan, x: Buffer, transposed: bool, factors: Buffer | None = N
         triton_kernels.cast_rows,
         grid=plan_grid(chip, rows),
         tile=plan_rows(chip, **sizes, max_rows=1, row_stride=0, live_copies=4, thread_elements=16),
-        pointers=[given.buffer, factors, _as_bits(codes), _as_bits(scales)],
+        pointers=[given.buffer, _as_bits(codes), _as_bits(scales)],
         scalars=[rows],
         WIDTH=width,
         STRIDE=given.stride,
@@ -119,18 +102,18 @@ def _by_rows(plan: Plan, x: Buffer, transposed: bool, factors: Buffer | None = N
 
 
 def _side_by_side(
-    plan: Plan, matrices: Sequence[Buffer], factors: Sequence[Any], with_transpose: bool
+    plan: Plan, matrices: Sequence[Buffer], with_transpose: bool
 ) -> tuple[list[Buffer], list[Part]]:
     """The results, and what `_cast` must do for them."""
     (*starts, width), rows = accumulate((each.shape[1] for each in matrices), initial=0), matrices[0].shape[0]
     codes, scales = plan.empty((rows, width), E4M3), plan.empty((rows, 1), torch.float32)
-    placed, padded = zip(matrices, factors, starts, strict=True), rows + -rows % MULTIPLE
+    placed, padded = zip(matrices, starts, strict=True), rows + -rows % MULTIPLE
     if not with_transpose:
-        return [codes, scales], [Part(x, by, scales, None, codes.shifted(at), None) for x, by, at in placed]
+        return [codes, scales], [(x, scales, None, codes.shifted(at), None) for x, at in placed]
     transposed, of_columns = plan.empty((width, padded), E4M3), plan.empty((width, 1), torch.float32)
     return [codes, scales, transposed, of_columns], [
-        Part(x, by, scales, of_columns.shifted(at), codes.shifted(at), transposed.shifted(at * padded))
-        for x, by, at in placed
+        (x, scales, of_columns.shifted(at), codes.shifted(at), transposed.shifted(at * padded))
+        for x, at in placed
     ]
 
 
@@ -149,14 +132,13 @@ def _clear(plan: Plan, scales: Sequence[Buffer]) -> None:
     )
 
 
-def _cast(plan: Plan, parts: Sequence[Part], *, has_scales: bool = False) -> None:
-    """If the parts' rows have their scales already, `by_cols` takes those."""
-    chip, matrices = describe(plan.device), [plan.rows(each.x) for each in parts]
+def _cast(plan: Plan, parts: Sequence[Part]) -> None:
+    chip, matrices = describe(plan.device), [plan.rows(each[0]) for each in parts]
 
     def run(
-        kernel: Any, x: Rows, part: Part, sizes: Sizes, span: int, results: Sequence[Any], **constants: Any
+        kernel: Any, index: int, sizes: tuple[int, int, int], span: int, *strides: int, **constants: Any
     ) -> None:
-        rows, cols, warps = sizes if chip.warp_width > 1 else SMALL
+        (rows, cols, warps), x = sizes if chip.warp_width > 1 else SMALL, matrices[index]
         rows = min(rows, budget_bytes(chip) // (16 * cols))
         height, width = x.buffer.shape
         tiles = -(-height // (span or rows)) * -(-width // cols)
@@ -165,17 +147,18 @@ def _cast(plan: Plan, parts: Sequence[Part], *, has_scales: bool = False) -> Non
             kernel,
             grid=plan_grid(chip, tiles),
             tile=Tile(rows, cols, warps, 16 * rows * cols, "a block and its codes"),
-            pointers=[x.buffer, part.factors, *map(_as_bits, (part.row_scales, part.col_scales, *results))],
-            scalars=[height, tiles, *(max(each.strides) // MULTIPLE if each else 0 for each in results)],
+            pointers=[x.buffer, *map(_as_bits, parts[index][1 : 3 + len(strides)])],
+            scalars=[height, tiles, *strides],
             WIDTH=width,
             STRIDE=x.stride,
             **constants,
         )
 
-    pairs = [*zip(matrices, parts, strict=True)]
-    for x, part in () if has_scales else pairs:
-        sizes, span = SCALING[part.row_scales is not None]
-        run(triton_kernels.raise_scales, x, part, sizes, span, (), SPAN=span)
-    flags = {"HAS_SCALES": has_scales, "NATIVE": chip.has_fp8 and not interpreting()}
-    for x, part in reversed(pairs):
-        run(triton_kernels.cast_tiles, x, part, CASTING, 0, (part.by_rows, part.by_cols), **flags)
+    for index, (_, of_rows, *_) in enumerate(parts):
+        sizes, span = SCALING[of_rows is not None]
+        run(triton_kernels.raise_scales, index, sizes, span, SPAN=span)
+    for index in reversed(range(len(parts))):
+        strides = (max(each.strides) // MULTIPLE if each else 0 for each in parts[index][3:])
+        run(
+            triton_kernels.cast_tiles, index, CASTING, 0, *strides, NATIVE=chip.has_fp8 and not interpreting()
+        )

@@ -11,7 +11,6 @@ from ..mx.triton_codes import encode, scale_byte, size_of
 from . import reference
 
 LARGEST, MULTIPLE = tl.constexpr(0x43E00000), tl.constexpr(reference.MULTIPLE)  # The bits of 448.
-ONE = tl.constexpr(0x3F800000)
 
 
 @triton.jit
@@ -41,19 +40,9 @@ def _mask(
     return row_mask(row, rows, ROWS) & (col + tl.arange(0, COLS)[None, :] < WIDTH)
 
 
-@triton.jit
-def _times(value: tl.tensor, factors: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Any `factors` are those of the columns."""
-    if factors is not None:
-        cols = col + tl.arange(0, value.shape[1])[None, :]
-        value *= tl.load(factors + cols, cols < WIDTH, 0.0)
-    return value
-
-
 @kernel
 def cast_rows(
     x: tl.tensor,
-    factors: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     rows: tl.int32,
@@ -69,14 +58,12 @@ def cast_rows(
         row, sizes = tl.cast(index, tl.int64), tl.zeros((1, COLS), tl.int32)
         for col in range(0, WIDTH, COLS):
             inside = col + tl.arange(0, COLS)[None, :] < WIDTH
-            value = _times(load_tile(x, STRIDE, row, col, inside), factors, col, WIDTH)
-            sizes = tl.maximum(sizes, size_of(value))
+            sizes = tl.maximum(sizes, size_of(load_tile(x, STRIDE, row, col, inside)))
         scale = _scale(tl.max(sizes, 1))
         tl.store(scales + row + tl.arange(0, 1), scale)
         for col in range(0, WIDTH, COLS):
             inside = col + tl.arange(0, COLS)[None, :] < WIDTH
-            value = _times(load_tile(x, STRIDE, row, col, inside), factors, col, WIDTH)
-            found = _codes(value, scale[:, None], NATIVE)
+            found = _codes(load_tile(x, STRIDE, row, col, inside), scale[:, None], NATIVE)
             tl.store(tile_pointers(codes, WIDTH, row, col, inside), found, inside)
 
 
@@ -135,7 +122,6 @@ def clear_scales(
 @kernel
 def raise_scales(
     x: tl.tensor,
-    factors: tl.tensor,
     row_scales: tl.tensor,
     col_scales: tl.tensor,
     rows: tl.int32,
@@ -154,10 +140,10 @@ def raise_scales(
         col, of_cols = tile % ACROSS * COLS, tl.zeros((ROWS, COLS), tl.int32)
         for done in range(0, SPAN, ROWS):
             row = tl.cast(tile // ACROSS, tl.int64) * SPAN + done
-            value = load_tile(x, STRIDE, row, col, _mask(row, rows, col, WIDTH, ROWS, COLS))
-            of_cols = tl.maximum(of_cols, size_of(value))
+            sizes = size_of(load_tile(x, STRIDE, row, col, _mask(row, rows, col, WIDTH, ROWS, COLS)))
+            of_cols = tl.maximum(of_cols, sizes)
             if row_scales is not None:
-                own, sizes = row + tl.arange(0, ROWS), size_of(_times(value, factors, col, WIDTH))
+                own = row + tl.arange(0, ROWS)
                 tl.atomic_max(row_scales + own, _scale(tl.max(sizes, 1)), own < rows, "relaxed")
         if col_scales is not None:
             cols = col + tl.arange(0, COLS)
@@ -167,7 +153,6 @@ def raise_scales(
 @kernel
 def cast_tiles(
     x: tl.tensor,
-    factors: tl.tensor,
     row_scales: tl.tensor,
     col_scales: tl.tensor,
     by_rows: tl.tensor,
@@ -176,7 +161,6 @@ def cast_tiles(
     tiles: tl.int32,
     by_rows_stride: tl.int32,
     by_cols_stride: tl.int32,
-    HAS_SCALES: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     NATIVE: tl.constexpr,
@@ -184,10 +168,7 @@ def cast_tiles(
     COLS: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    """It starts from the last tile, which `raise_scales` has left in the cache.
-
-    For a matrix that HAS_SCALES for its rows, `by_cols` takes those, and the `col_scales` are set to one.
-    """
+    """It starts from the last tile, which `raise_scales` has left in the cache."""
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     first, end, step = own_tiles(tiles, LOOPS)
     for index in range(first, end, step):
@@ -197,16 +178,11 @@ def cast_tiles(
         value = load_tile(x, STRIDE, row, col, mask)
         own_rows, own_cols = row + tl.arange(0, ROWS), col + tl.arange(0, COLS)
         if by_rows is not None:
-            scale = tl.load(row_scales + own_rows, own_rows < rows, 0)[:, None]
-            codes = _codes(_times(value, factors, col, WIDTH), scale, NATIVE)
+            codes = _codes(value, tl.load(row_scales + own_rows, own_rows < rows, 0)[:, None], NATIVE)
             stride = tl.cast(by_rows_stride, tl.int64) * MULTIPLE
             tl.store(tile_pointers(by_rows, stride, row, col, mask), codes, mask)
         if by_cols is not None:
-            if HAS_SCALES:
-                codes = _codes(value, tl.load(row_scales + own_rows, own_rows < rows, ONE)[:, None], NATIVE)
-                tl.store(col_scales + own_cols, ONE, own_cols < tl.where(row == 0, WIDTH, 0))
-            else:
-                codes = _codes(value, tl.load(col_scales + own_cols, own_cols < WIDTH, 0)[None, :], NATIVE)
+            codes = _codes(value, tl.load(col_scales + own_cols, own_cols < WIDTH, 0)[None, :], NATIVE)
             places = by_cols + own_cols.to(tl.int64)[None, :] * by_cols_stride * MULTIPLE + own_rows[:, None]
             padded = (own_rows[:, None] < tl.cdiv(rows, MULTIPLE) * MULTIPLE) & (own_cols[None, :] < WIDTH)
             tl.store(places, codes, padded)

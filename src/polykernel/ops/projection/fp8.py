@@ -1,5 +1,6 @@
-"""A `Group` some of whose layers multiply in FP8. No cast outlives its GEMMs, but for the weights' scales.
+"""A `Group` some of whose layers multiply in FP8. No cast outlives its GEMMs.
 
+Not even a weight's scales do: a fused optimizer or `.data` can change it before backward, and leave no trace.
 A scaled GEMM cannot add to its result, so here the adapters' products come last.
 """
 
@@ -11,7 +12,6 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ..._compat.versions import version_of
 from .. import fp8
 from .._gemm import addmm_, mm_into
 from ..activation.gating import Gating
@@ -25,7 +25,6 @@ class Fp8Group(Group):
     def __init__(self, layers: Sequence[Linear], device: torch.device, chosen: Sequence[bool]) -> None:
         super().__init__(layers, torch.bfloat16, device)
         self._chosen = chosen
-        self._scales: dict[tuple[int, object], Tensor] = {}  # Of a weight's rows, by its place and version.
         self._cast: tuple[Any, Any] | None = None  # A gradient, and the casts that its second use will take.
 
     def release(self) -> None:
@@ -36,9 +35,8 @@ class Fp8Group(Group):
         if x.shape[0] < LEAST_ROWS:
             return super().write(outputs, x, narrow)
         rows, *weights = fp8.for_forward(x, self._matrices(self._chosen))
-        for index, (output, layer) in enumerate(zip(outputs, self.layers, strict=True)):
-            if self._chosen[index]:
-                self._scales[index, self._version(index)] = weights[0][1]
+        for output, layer, is_chosen in zip(outputs, self.layers, self._chosen, strict=True):
+            if is_chosen:
                 fp8.product(rows, weights.pop(0), self._bias(layer), output, is_fast=True)
             else:
                 mm_into(output, x, self._dense(layer.weight).t(), self._bias(layer))
@@ -51,7 +49,6 @@ class Fp8Group(Group):
             return False
         rows, weight = fp8.for_gated(gating, factors, *self._matrices(self._chosen))
         factors.clear()
-        self._scales[0, self._version(0)] = weight[1]
         fp8.product(rows, weight, self._bias(self.layers[0]), output, is_fast=True)
         return True
 
@@ -60,7 +57,7 @@ class Fp8Group(Group):
     ) -> None:
         if not any(used := self._used(grads)):
             return super().write_input_gradient(d_x, grads, d_narrow, masks)
-        weights, rows, *_ = self._operands(None, grads, used, self.trains_weights)
+        weights, rows, *_ = self._operands(self._matrices(used), grads, used, self.trains_weights)
         fp8.product(rows, weights, out=d_x)
         for grad, layer, is_used in zip(grads, self.layers, used, strict=True):
             if grad is not None and not is_used:
@@ -79,7 +76,7 @@ class Fp8Group(Group):
         for place in places:
             others[place] = False
         found = super().with_other_gradients(factors, grads, x, others)
-        inputs, _, columns = self._operands(x, grads, used, True)
+        inputs, _, columns = self._operands((x,), grads, used, True)
         heights = [grad.shape[1] for grad in compress(grads, used)]
         if all(wanted):  # One GEMM.
             whole = fp8.product(columns, inputs)
@@ -97,26 +94,15 @@ class Fp8Group(Group):
         return [is_chosen and grad is not None and grad.shape[0] >= LEAST_ROWS for grad, is_chosen in pairs]
 
     def _operands(
-        self, x: Tensor | None, grads: Sequence[Any], used: Sequence[bool], with_transpose: bool
+        self, right: Sequence[Tensor], grads: Sequence[Any], used: Sequence[bool], with_transpose: bool
     ) -> list[fp8.Quantized]:
-        """For the weights' gradients, or without `x` the input's. One pass over `grads` serves both."""
-        scales = self._forwards_scales(used)
-        right, of_right = (self._matrices(used), scales) if x is None else ([x], [])
+        """One pass over the gradients serves the input's gradient and the weights', in either order."""
         (kept, self._cast), left = (self._cast, None), [*compress(grads, used)]
         if kept is not None and kept[0]() is left[0]:
-            return [*fp8.for_backward(right, (), False, of_right), *kept[1]]
-        found = fp8.for_backward(right, left, with_transpose, of_right, scales)
+            return [*fp8.for_backward(right, (), False), *kept[1]]
+        found = fp8.for_backward(right, left, with_transpose)
         self._cast = (ref(left[0]), found[1:]) if with_transpose else None
         return found
-
-    def _forwards_scales(self, used: Sequence[bool]) -> list[Tensor]:
-        """Empty if a weight has changed since, which a checkpoint allows."""
-        wanted = [(index, self._version(index)) for index in compress(range(len(used)), used)]
-        return [*map(self._scales.__getitem__, wanted)] if self._scales.keys() >= {*wanted} else []
-
-    def _version(self, index: int) -> object:
-        weight = self.variables[2 * index]
-        return None if weight is None or weight.is_inference() else version_of(weight)
 
     def _matrices(self, taken: Sequence[bool]) -> list[Tensor]:
         layers = compress(self.layers, taken)
