@@ -1,11 +1,16 @@
 """The state of autograd."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from . import private, probe
+from .modes import in_compiled_autograd
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _UNKNOWN_HOOKS = (lambda tensor: tensor, lambda tensor: tensor)
 
@@ -25,6 +30,20 @@ def _hooks_if_any(ignore_is_tracing: bool) -> Any:
 saved_tensors_hooks: Callable[[bool], Any] = private(
     "torch._C._autograd:_top_saved_tensors_default_hooks", _hooks_if_any
 )
+
+
+def not_compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For a part of backward that keeps state or differentiates, and so must escape compiled autograd.
+
+    The outputs of a compiled graph do not depend on each other, so `autograd.grad` would find no gradient.
+    """
+
+    @wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        chosen = torch.compiler.disable(function) if in_compiled_autograd() else function
+        return chosen(*args, **kwargs)
+
+    return call
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """What watches or transforms torch's operators now. Where that cannot be asked, it is assumed."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -123,3 +124,9 @@ def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
     """As a dispatch mode gets them, with the defaults filled in."""
     defaults = {each.name: each.default_value for each in operator._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def in_compiled_autograd() -> bool:
+    """Whether compiled autograd runs this backward pass. It cannot add a missing gradient to another."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._compat.autograd import fast_apply
+from .._compat.autograd import fast_apply, not_compiled
 from .._compat.subclasses import without_subclass_hooks
 
 Item = TypeVar("Item")
 
 
+@not_compiled
 def pull_back(
     function: Callable[..., Any],
     inputs: Sequence[Tensor | None],

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import ops
-from ..._compat.autograd import fast_apply
+from ..._compat.autograd import fast_apply, not_compiled
+from ..._compat.modes import in_compiled_autograd
 from ..._compat.subclasses import after_backward, without_autocast
 from ...ops._checks import as_python
 from ...ops._context import runs_directly
@@ -93,6 +94,8 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if in_compiled_autograd():
+            return _compiled_backward(ctx, grad)
         is_observed = bool(ctx.observers)
         if (call := ctx.call()) is not None:
             # An optimizer's step is next. By then the activations are freed, so a copy costs least.
@@ -100,15 +103,29 @@ class _FusedLoss(torch.autograd.Function):
             is_observed = is_observed or any(logits.retains_grad for logits in call.living())
         if grad is None or not is_observed:
             return grad, None, None, None, None
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), without_autocast():
-            logits, loss = ctx.recompute(*ctx.saved_tensors)
-            (d_logits,) = torch.autograd.grad(loss, logits, grad, create_graph=create_graph)
         # DTensor's autograd functions cannot take a missing gradient.
-        return torch.zeros_like(grad) if ctx.is_sharded else None, d_logits, None, None, None
+        return torch.zeros_like(grad) if ctx.is_sharded else None, _d_logits(ctx, grad), None, None, None
 
 
 _apply_fused_loss = fast_apply(_FusedLoss)
+
+
+@not_compiled
+def _compiled_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Both ways to the head's input get a gradient, so the real one takes the way through the logits."""
+    if (call := ctx.call()) is not None:
+        call.release_weight()
+    if grad is None:
+        return (None,) * 5
+    return torch.zeros_like(grad), _d_logits(ctx, grad), None, None, None
+
+
+def _d_logits(ctx: Any, grad: Tensor) -> Tensor:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), without_autocast():
+        logits, loss = ctx.recompute(*ctx.saved_tensors)
+        d_logits: Tensor = torch.autograd.grad(loss, logits, grad, create_graph=create_graph)[0]
+    return d_logits
 
 
 def _through_logits(

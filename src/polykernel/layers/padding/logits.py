@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import subclasses
-from ..._compat.autograd import fast_apply
+from ..._compat.autograd import fast_apply, not_compiled
+from ..._compat.modes import in_compiled_autograd
 from ..._compat.parallel import DATA_PARALLEL_MODULES, DDP_MODULE
 from ...ops._gradients import leaves_of
 from ..attention.packing import to_device
@@ -123,12 +124,13 @@ class _Join(torch.autograd.Function):
         return UnpaddedLogits.of(first, dropped)
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients: Sequence[Tensor | None] = [None] * len(ctx.ids)
         if grad is None:
             return None, None, None, *gradients
         where = _beside(ctx.positions, grad := grad.to_dense())
-        if ctx.reruns and ctx.ids and (part := grad.masked_fill(~where, 0)).any():
+        if ctx.reruns and ctx.ids and ((part := grad.masked_fill(~where, 0)).any() or in_compiled_autograd()):
             gradients = ctx.reruns[0].gradients(ctx.ids, part)
         return grad.masked_fill(where, 0), None, None, *gradients
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat.autograd import not_compiled
 from ..._compat.engine import keeps_graph, wanted_gradients
 from ..._compat.versions import have_changed, version_of
 from ...ops._context import dense
@@ -89,6 +90,7 @@ def _forward(ctx: Any, graphs: Graphs, place: int, owner: object, *tensors: Tens
     return torch.empty_like(slot.output)
 
 
+@not_compiled
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inputs, (graphs, place, owner), (grad,) = ctx.saved_tensors, ctx.call, dense((grad,))
     if not keeps_graph():  # A loss that is kept must not keep the graphs.

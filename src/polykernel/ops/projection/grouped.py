@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled, no_grad
 
-from ..._compat.autograd import saved_tensors_hooks
+from ..._compat.autograd import not_compiled, saved_tensors_hooks
 from ..._compat.engine import keeps_graph, wanted_gradients
 from ..._compat.unused_outputs import pass_over_unused
 from .._context import dense
@@ -72,6 +72,7 @@ def _forward(ctx: Any, x: Tensor, group: Group, later: Later, *_: Any) -> tuple[
     return tuple(outputs)
 
 
+@not_compiled
 def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     grads, needs = dense(grads), wanted_gradients(ctx)
     if not (used := [grad for grad in grads if grad is not None]):

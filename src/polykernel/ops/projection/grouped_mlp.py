@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
+from ..._compat.autograd import not_compiled
 from ..._compat.engine import wanted_gradients
 from .._context import dense
 from .._gradients import autograd_function
@@ -136,6 +137,7 @@ def _forward(ctx: Any, *arguments: Any) -> Tensor:
     return output
 
 
+@not_compiled
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (grad,), needs, mlp, count = dense((grad,)), wanted_gradients(ctx), ctx.mlp, ctx.count
     saved = [*ctx.saved_tensors]

@@ -1,0 +1,46 @@
+"""Compiled autograd after a kernelized model's eager forward."""
+
+import pytest
+import torch
+from layers.adapters import lora_twins, tokens
+from layers.batches import assert_close, counts, padded
+from layers.models import causal_lm, twins
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Dynamo")]
+
+
+def assert_same_gradients(models, inputs, loss_of=lambda output: output.loss):
+    ours, untouched = models
+    loss_of(untouched(**inputs)).backward()
+    loss = loss_of(ours(**inputs))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert_close(*([each.grad for each in model.parameters()] for model in models))
+
+
+def with_a_hook(output):
+    output.logits.register_hook(lambda grad: 2 * grad)
+    return output.loss
+
+
+@pytest.mark.parametrize("loss_of", [lambda output: output.loss, with_a_hook], ids=["plain", "hooked"])
+def test_fused_loss(native_device, loss_of):
+    models = twins(causal_lm("llama", layers=1), native_device)
+    assert_same_gradients(models, tokens(native_device), loss_of)
+    assert counts(models[0], "loss") == (1, 0)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["lm_head", "q_proj"]], ids=["all", "head"])
+def test_every_adapter_gets_its_gradient(native_device, targets):
+    models = lora_twins(causal_lm("llama", layers=1), native_device, target_modules=targets)
+    assert_same_gradients(models, tokens(native_device))
+
+
+@pytest.mark.parametrize("at_pads", [0, 1])
+def test_logits_of_dropped_pads(native_device, at_pads):
+    inputs = padded("right", native_device)
+    weights = inputs["attention_mask"].clamp(min=at_pads)[..., None]
+    models = twins(causal_lm("llama", layers=1), native_device)
+    assert_same_gradients(models, inputs, lambda out: out.loss + (weights * out.logits).square().mean())
+    assert counts(models[0], "padding")[0] == 1
