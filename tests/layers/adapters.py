@@ -37,3 +37,13 @@ def checkpointed(model, reentrant=False):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
     return model
+
+
+def linear_entries(model):
+    found = polykernel.report(model)
+    return [each for each in (*found.replaced, *found.skipped) if each.kind == "linear"]
+
+
+def assert_all_fused(model):
+    entries = linear_entries(model)
+    assert entries and all(each.calls and not each.fallbacks for each in entries), polykernel.report(model)

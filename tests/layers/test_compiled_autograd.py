@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from layers.adapters import lora_twins, tokens
+from layers.adapters import assert_all_fused, lora_twins, tokens
 from layers.batches import assert_close, counts, padded
 from layers.models import causal_lm, twins
+from torch._dynamo.utils import counters
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Dynamo")]
 
@@ -14,8 +15,10 @@ def assert_same_gradients(models, inputs, loss_of=lambda output: output.loss):
     loss_of(untouched(**inputs)).backward()
     loss = loss_of(ours(**inputs))
     torch.compiler.reset()
+    captures = counters["compiled_autograd"]["captures"]
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert counters["compiled_autograd"]["captures"] > captures
     assert_close(*([each.grad for each in model.parameters()] for model in models))
 
 
@@ -31,10 +34,16 @@ def test_fused_loss(native_device, loss_of):
     assert counts(models[0], "loss") == (1, 0)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["lm_head", "q_proj"]], ids=["all", "head"])
-def test_every_adapter_gets_its_gradient(native_device, targets):
-    models = lora_twins(causal_lm("llama", layers=1), native_device, target_modules=targets)
+def test_every_adapter_gets_its_gradient(native_device):
+    models = lora_twins(causal_lm("llama", layers=1), native_device)
     assert_same_gradients(models, tokens(native_device))
+    assert_all_fused(models[0])
+
+
+def test_an_adapted_head(native_device):
+    models = lora_twins(causal_lm("llama", layers=1), native_device, target_modules=["lm_head", "q_proj"])
+    assert_same_gradients(models, tokens(native_device))
+    assert counts(models[0], "linear") == counts(models[0].base_model.model, "loss") == (1, 0)
 
 
 @pytest.mark.parametrize("at_pads", [0, 1])

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from layers.adapters import adapted, checkpointed, lora_twins, tokens
+from layers.adapters import adapted, assert_all_fused, checkpointed, linear_entries, lora_twins, tokens
 from layers.batches import assert_close, assert_same_step, counts, padded, reasons, stepped
 from layers.models import causal_lm
 from layers.test_projections import nodes
@@ -37,16 +37,6 @@ OPTIONS = {
     "ranks": {"rank_pattern": {"k_proj": 3, "up_proj": 5}, "alpha_pattern": {"v_proj": 7}},
     "biases": {"bias": "all", "lora_bias": True},
 }
-
-
-def linear_entries(model):
-    found = polykernel.report(model)
-    return [each for each in (*found.replaced, *found.skipped) if each.kind == "linear"]
-
-
-def assert_all_fused(model):
-    entries = linear_entries(model)
-    assert entries and all(each.calls and not each.fallbacks for each in entries), polykernel.report(model)
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ def not_compiled(function: Callable[Parameters, Result]) -> Callable[Parameters,
     """For a part of backward that keeps state or differentiates, and so must escape compiled autograd.
 
     The outputs of a compiled graph do not depend on each other, so `autograd.grad` would find no gradient.
+    Unlike `disable_dynamo`, it does not make an eager backward import the compiler.
     """
 
     @wraps(function)
