@@ -9,6 +9,15 @@ import pytest
 
 from .toolchain import TESTS, Toolchain
 
+# Backward runs on the calling thread. Autograd's device thread frees its tensors after backward has returned,
+# and torch aborts if Python is exiting by then.
+START = """
+import sys; sys.modules["triton"] = None
+from intel import xpu
+import torch
+torch.autograd.set_multithreading_enabled(False)
+"""
+
 
 @pytest.fixture(scope="session")
 def toolchain():
@@ -20,9 +29,8 @@ def run_on_xpu(toolchain, tmp_path):
     """Runs code in a process that has a simulated XPU, and neither Triton nor Intel's compiler."""
 
     def run(version, driver, code, *arguments):
-        start = "import sys; sys.modules['triton'] = None\nfrom intel import xpu\nimport torch\n"
         environment = toolchain.environment(version, driver) | {"PATH": "/usr/bin"}
-        command = [sys.executable, "-c", start + code, *arguments]
+        command = [sys.executable, "-c", START + code, *arguments]
         return subprocess.check_output(command, env=environment, cwd=tmp_path, text=True).strip()
 
     return run
