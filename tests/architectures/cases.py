@@ -19,7 +19,8 @@ class Case:
 _MAMBA = {"mamba_expand": 1}
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
 _INDEXER = {
-    "indexer_n_heads": 2,
+    # With few heads many scores are exactly zero, and topk may break ties differently on each device.
+    "indexer_n_heads": 16,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 16,
     "indexer_budget": 32,
