@@ -3,9 +3,11 @@
 import pytest
 import torch
 from layers.adapters import assert_all_fused, lora_twins, tokens
-from layers.batches import assert_close, counts, padded
+from layers.batches import assert_close, counts, padded, stepped
 from layers.models import causal_lm, twins
 from torch._dynamo.utils import counters
+
+from polykernel.layers.buckets import REPEATS
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Dynamo")]
 
@@ -53,3 +55,13 @@ def test_logits_of_dropped_pads(native_device, at_pads):
     models = twins(causal_lm("llama", layers=1), native_device)
     assert_same_gradients(models, inputs, lambda out: out.loss + (weights * out.logits).square().mean())
     assert counts(models[0], "padding")[0] == 1
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_layers_that_run_as_cuda_graphs(graph_device, lora):
+    models = (lora_twins if lora else twins)(causal_lm("llama", layers=2).train(), graph_device)
+    for _ in range(REPEATS):
+        stepped(models[0], tokens(graph_device))
+    models[0].zero_grad()
+    assert_same_gradients(models, tokens(graph_device))
+    assert counts(models[0], "cuda_graph") == (1, 0)
