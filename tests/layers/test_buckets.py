@@ -104,7 +104,7 @@ def test_several_buckets_share_their_memory_in_any_order(graph_device, monkeypat
     monkeypatch.setattr(cuda, "has_room_to_grow", lambda *_: True)
     monkeypatch.setattr(buckets, "_CAPTURE", 0.5)
     models = twins(graph_device, checkpoints=checkpoints)
-    train(models, *WARM_UP, *[(20, 9, 7)] * 3, *[(2, 5, 4)] * 3)
+    train(models, *WARM_UP, *[(20, 9, 7)] * 3, *[(2, 5, 4)] * 4)
     assert captured(models[0]) == [16, 32, 48], entry(models[0], "cuda_graph")
     before = counts(models[0], "cuda_graph")[0]
     batches = (21, 8, 9), (6, 9, 8), (4, 5, 2), (9, 12, 7)
@@ -114,7 +114,7 @@ def test_several_buckets_share_their_memory_in_any_order(graph_device, monkeypat
 
 def test_a_further_bucket_rehearses_one_layer(graph_device, monkeypatch):
     monkeypatch.setattr(cuda, "has_room_to_grow", lambda *_: True)
-    train(models := twins(graph_device), *WARM_UP)
+    train(models := twins(graph_device), *WARM_UP, WARM_UP[0])
     rehearsed, rehearse = [], capture._rehearse
     monkeypatch.setattr(
         capture, "_rehearse", lambda slot, *rest: rehearsed.append(1) or rehearse(slot, *rest)
@@ -170,7 +170,7 @@ def test_one_odd_batch_leaves_a_fixed_shape_its_graphs(graph_device, monkeypatch
 
 
 def test_the_graphs_go_with_the_decoders_kernels(graph_device):
-    train(models := twins(graph_device), *WARM_UP)
+    train(models := twins(graph_device), *WARM_UP, WARM_UP[0])
     graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs[0])
     polykernel.restore(models[0].model)
     gc.collect()

@@ -294,7 +294,7 @@ def test_gradients_too_large_for_graphs_cost_no_rehearsal(place, graph_device, m
     monkeypatch.setattr(capture, "free_bytes", lambda _: 0)
     monkeypatch.setattr(capture, "_rehearse", None)
     model = in_fp8(causal_lm("llama").to(place, torch.bfloat16))
-    for _ in range(REPEATS):
+    for _ in range(REPEATS + 1):
         step(model, place)
     assert "too much of the free memory" in str(polykernel.report(model))
 

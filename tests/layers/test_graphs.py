@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -30,6 +31,12 @@ def captured(device, *, lora=False, checkpoints=False, model_type="llama", **opt
     for _ in range(REPEATS):
         stepped(models[0], tokens(device))
     return models
+
+
+def graphs_of(model, device):
+    """A weak reference, after one more step."""
+    stepped(model, tokens(device))
+    return weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs[0])
 
 
 def other_tokens(device, seed):
@@ -147,7 +154,7 @@ def test_other_lengths_and_padding_run_as_ever(graph_device):
 
 def test_a_larger_batch_gets_their_memory(graph_device):
     models = captured(graph_device)
-    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs[0])
+    graphs = graphs_of(models[0], graph_device)
     (loss := models[0](**tokens(graph_device)).loss).backward()
     assert_same_step(models, tokens(graph_device, length=20))
     assert graphs() is None and loss.grad_fn is not None
@@ -158,14 +165,14 @@ def test_they_go_when_the_weights_leave(graph_device, target):
     if graph_device.type == "cpu":
         pytest.skip("the tape holds the weights")
     model, _ = captured(graph_device)
-    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs[0])
+    graphs = graphs_of(model, graph_device)
     model.to(target)
     assert graphs() is None
 
 
 def test_only_a_larger_evaluation_gets_their_memory(graph_device):
     model, _ = captured(graph_device)
-    graphs = weakref.ref(model.model._polykernel.resources["cuda_graph"].graphs[0])
+    graphs = graphs_of(model, graph_device)
     with torch.no_grad():
         model.eval()(**tokens(graph_device))
         assert graphs() is not None
@@ -177,6 +184,8 @@ def test_they_outlast_other_graphs_and_the_workspaces_of_cublas(graph_device):
     if graph_device.type == "cpu":
         pytest.skip("needs CUDA")
     first, second = captured(graph_device), captured(graph_device, lora=True)
+    stepped(first[0], tokens(graph_device))
+    stepped(second[0], tokens(graph_device))
     del first
     torch._C._cuda_clearCublasWorkspaces()  # As torch.compile's own graphs do.
     torch.cuda.empty_cache()
@@ -185,7 +194,7 @@ def test_they_outlast_other_graphs_and_the_workspaces_of_cublas(graph_device):
     }
     assert tuple(cuda._workspace_recorder(graph_device)._pool) in pools
     assert_same_step(second, tokens(graph_device))
-    assert counts(second[0], "cuda_graph") == (1, 0)
+    assert counts(second[0], "cuda_graph") == (2, 0)
 
 
 def test_a_trained_tensor_that_is_no_parameter(graph_device):
@@ -251,26 +260,66 @@ PATCHES = {
 }
 
 
+before_and_after_the_capture = pytest.mark.parametrize(
+    "replays", [pytest.param(0, marks=pytest.mark.slow), 1]
+)
+
+
+@before_and_after_the_capture
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_followed(graph_device, change, monkeypatch):
+def test_a_change_is_followed(graph_device, change, replays, monkeypatch):
     models = captured(graph_device, lora=True)
-    assert_same_step(models, tokens(graph_device))
+    for _ in range(replays):
+        assert_same_step(models, tokens(graph_device))
     for model in models:
         CHANGES[change](model, monkeypatch)
     assert_same_step(models, tokens(graph_device))
-    assert counts(models[0], "cuda_graph") == (1, 1)
+    assert counts(models[0], "cuda_graph") == (replays, 1)
 
 
+@before_and_after_the_capture
 @pytest.mark.parametrize("patch", [*PATCHES, "the registry"])
-def test_a_patch_is_followed(graph_device, patch, monkeypatch):
+def test_a_patch_is_followed(graph_device, patch, replays, monkeypatch):
     models = captured(graph_device)
+    for _ in range(replays):
+        stepped(models[0], tokens(graph_device))
     if patch in PATCHES:
         monkeypatch.setattr(*PATCHES[patch], doubled(getattr(*PATCHES[patch])))
     else:
         table = type(llama.ALL_ATTENTION_FUNCTIONS)._global_mapping
         monkeypatch.setitem(table, "sdpa", doubled(table["sdpa"]))
     assert_same_step(models, tokens(graph_device))
-    assert counts(models[0], "cuda_graph") == (0, 1)
+    assert counts(models[0], "cuda_graph") == (replays, 1)
+
+
+def test_the_capture_waits_until_the_traced_call_has_freed_its_activations(graph_device):
+    model, _ = captured(graph_device)
+    assert not model.model._polykernel.resources["cuda_graph"].graphs
+    assert graphs_of(model, graph_device)() and counts(model, "cuda_graph") == (1, 0)
+
+
+@pytest.mark.parametrize("way", ["hook", "global hook", "patch", "mode"])
+def test_code_that_comes_after_the_trace_is_not_rehearsed(graph_device, way, monkeypatch):
+    (model, _), calls, rotate = captured(graph_device), [], llama.apply_rotary_pos_emb
+    mlp, hook = layer(model).mlp, lambda module, *_: calls.append(1) if module is mlp else None
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.extend([1] * (func is nn.functional.scaled_dot_product_attention))
+            return func(*args, **kwargs or {})
+
+    with ExitStack() as stack:
+        if way == "patch":
+            monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda *args: calls.append(1) or rotate(*args))
+        elif way == "mode":
+            stack.enter_context(Counting())
+        else:
+            add = (
+                mlp.register_forward_hook if way == "hook" else nn.modules.module.register_module_forward_hook
+            )
+            stack.enter_context(add(hook))
+        stepped(model, tokens(graph_device))
+    assert len(calls) == (1 if "hook" in way else 3)
 
 
 def test_a_reference_pass_with_the_adapters_off_keeps_the_graphs(graph_device):
@@ -332,7 +381,7 @@ def test_a_weight_that_changes_before_backward_raises(graph_device):
 def test_the_graphs_go_with_the_model_and_are_not_copied(graph_device):
     models = captured(graph_device)
     assert_same_step((copy.deepcopy(models[0]), models[1]), tokens(graph_device))
-    graphs = weakref.ref(models[0].model._polykernel.resources["cuda_graph"].graphs[0])
+    graphs = graphs_of(models[0], graph_device)
     gc.disable()
     try:
         del models

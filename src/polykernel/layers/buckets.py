@@ -20,6 +20,7 @@ class Bucket:
     """The graphs for one size, and how many calls in a row have wanted them."""
 
     graphs: Any = None
+    traced: Any = None  # A call from which the next one will capture them.
     repeats: int = 0
     needed: int = REPEATS
     misses: int = 0  # Calls that its graphs should have served, less those that they did.
@@ -55,10 +56,10 @@ class Buckets:
         if count == rows * length and shape in (self.latest_shape, exact):
             return None
         own, size = self.of(rows, count), rounded(count)
-        sizes = (
-            each for (n, each), bucket in self.by_size.items() if bucket.graphs and n == documents_for(rows)
+        served = (key for key, bucket in self.by_size.items() if bucket.graphs or bucket.traced)
+        captured = min(
+            (each for n, each in served if n == documents_for(rows) and each >= size), default=None
         )
-        captured = min((each for each in sizes if each >= size), default=None)
         if captured and (own.repeats < own.needed - 1 or own.repeats * (1 - size / captured) < _CAPTURE):
             return captured
         # One call with filler comes before the capture, to show that the device waits even so.

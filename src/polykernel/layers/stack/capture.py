@@ -100,13 +100,13 @@ def capture(slots: Sequence[Slot], buffers: Buffers, pool: Pool, like: Sequence[
     device, records = slots[0].inputs[0].device, [each for slot in slots for each in _records(slot.layer)]
     for slot in slots:  # The gradients alone may be too much, and then no rehearsal is needed.
         slot.saved_bytes = sum(each.nbytes for each in slot.variables)
-    _need(slots, pool)
+    _need(slots, pool, free := free_bytes(device))  # While the steps' cached memory counts as taken.
     with _undisturbed(device, records), side_stream(device):
         for slot, other in zip(slots[:-1], like, strict=False):
             _inherit(slot, other, buffers)
         for slot in slots[-1:] if like else slots:
             _rehearse(slot, buffers)
-        need = _need(slots, pool)
+        need = _need(slots, pool, free)
         recorder, backwards = pool.recorder, []
         for slot in slots:
             with recorder.recording(slot.graphs):
@@ -122,12 +122,12 @@ def capture(slots: Sequence[Slot], buffers: Buffers, pool: Pool, like: Sequence[
         pool.needs += [need] * (need > pool.needs[-1])
 
 
-def _need(slots: Sequence[Slot], pool: Pool) -> int:
+def _need(slots: Sequence[Slot], pool: Pool, free: int) -> int:
     kept = sum(slot.saved_bytes for slot in slots if not slot.form.is_checkpointed)
     need = kept + _WORKING_LAYERS * max(slot.saved_bytes for slot in slots)
     # With accumulation, the optimizer may not have made its state yet.
     state = _STATE_BYTES * sum(each.numel() for slot in slots for each in slot.variables)
-    taken, free = sum(pool.needs), free_bytes(slots[0].inputs[0].device) - state
+    taken, free = sum(pool.needs), free - state
     if need > pool.needs[-1] and taken + need > _SHARE_OF_FREE * (taken + free):
         raise Refusal("its graphs would take too much of the free memory")
     return need

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..._compat.captures import capturing
 
 _LASTING: list[Any] = []  # Graphs that keep the workspaces' pool alive, and are never replayed.
+_RESERVED: dict[torch.device, int] = {}  # Before the latest capture emptied the allocator's cache.
 
 
 def is_turned_off() -> bool:
@@ -53,6 +54,8 @@ def side_stream(device: torch.device) -> Iterator[None]:
     """The default stream cannot be captured."""
     _multiply(device)  # cuBLAS's handles cannot be made in a capture.
     torch.cuda.synchronize(device)
+    _RESERVED[device] = torch.cuda.memory_reserved(device)
+    torch.cuda.empty_cache()  # The graphs' pool takes the place of the activations that it has cached.
     try:
         with torch.cuda.stream(_stream(device)):
             # Graphs hold the address of cuBLAS's workspace, which torch.compile and others free. Made in a
@@ -105,8 +108,8 @@ def free_bytes(device: torch.device) -> int:
 
 def has_room_to_grow(device: torch.device, factor: float) -> bool:
     """Whether the free memory would hold the steps' temporaries at that multiple, twice over."""
-    peak = max(torch.cuda.memory_reserved(device), torch.cuda.max_memory_allocated(device))
-    return 2 * factor * (peak - used_bytes(device)) < free_bytes(device)
+    peaks = torch.cuda.memory_reserved(device), torch.cuda.max_memory_allocated(device)
+    return 2 * factor * (max(*peaks, _RESERVED.get(device, 0)) - used_bytes(device)) < free_bytes(device)
 
 
 def used_bytes(device: torch.device) -> int:

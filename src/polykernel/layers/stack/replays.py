@@ -15,15 +15,11 @@ from torch.compiler import is_compiling
 from ..._compat import subclasses
 from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modes import has_function_modes, intercepted
-from ..._compat.modules import hooks_of, is_compiled, is_watched
-from ..._compat.parallel import FSDP_MANAGED
-from ...ops._context import may_wait
 from ...recognize.formulas import Refusal
 from ..attention.masks import CURRENT
 from ..buckets import Bucket, Buckets, rounded
 from ..calls import replayed_lazily
 from ..linear.fp8 import is_few
-from ..padding.copies import has_users_code
 from ..recomputation import PASS
 from ..record import Outcome, Record, record_of
 from . import cuda
@@ -31,7 +27,8 @@ from .calls import Documents, Form, form_of, tensors_of
 from .capture import Buffers, Pool, Slot, can_follow, capture, homes_of_variables
 from .node import Graphs, replay
 from .purity import Trace
-from .snapshot import Names, State
+from .snapshot import State
+from .traced import Traced, check_layer, may_have_graphs
 
 KIND = "cuda_graph"
 _ENTRY = Outcome(KIND, True, "for training calls that repeat while the device waits for the host")
@@ -60,7 +57,7 @@ class Replays:
 
     def drop_graphs(self) -> None:
         for each in self.buckets:
-            each.graphs = None
+            each.graphs = each.traced = None
 
 
 def _drop_graphs(replays: Callable[[], Replays | None], _: object) -> None:
@@ -77,6 +74,7 @@ class _Call:
         self.graphs: Graphs | None = None
         self.slots: list[Slot] | None = None  # While this call is traced.
         self.trace, self.refusal = Trace(), ""
+        self.failure = ""  # Why the call before has no graphs after all.
         self.mark: Any = None
         self.buffers: Any = None
         self.is_served, self.size = False, 0
@@ -86,7 +84,7 @@ class _Call:
 
     def begin(self, form: Form, x: Tensor) -> None:
         kept, batch = self.kept, CURRENT.batch
-        self.is_served = cuda.has_graphs(x.device) and may_wait(x) and not is_watched(nn.Module)
+        self.is_served = may_have_graphs(x)
         most = _MOST_WORK * (_IN_FP8 if self.in_fp8 else 1)
         self.is_served &= x.dim() > 1 and rounded(x.shape[:-1].numel()) * x.shape[-1] ** 2 < most
         if not self.is_served:
@@ -144,7 +142,7 @@ class _Call:
         """The layer's own call, which shows whether its Python has any effect but on the device."""
         assert self.slots is not None
         try:
-            _check(layer, self.slots)
+            check_layer(layer, self.slots)
             form, tensors = _form_of(args, kwargs)
         except Refusal as refusal:
             self.slots, self.refusal = None, str(refusal)
@@ -164,34 +162,49 @@ class _Call:
         kept.was_waiting = self.is_served and (self.mark is None or self.mark.query())
         kept.largest = max(kept.largest, self.size)
         if home and (self.slots or self.refusal):
-            self._capture(home, self.slots or [])
             home.back_off()
             record.add(_ENTRY)
             record.latest_fallbacks.pop(KIND, None)
-            if self.refusal and kept.graphs:
-                record.count_fallback(KIND, self.refusal)
-            elif self.refusal:
-                record.latest_fallbacks[KIND] = self.refusal
-            return
+            if not self.slots:
+                return self._note_refusal(self.refusal)
+            home.graphs, home.traced = None, Traced(self.slots, self.buffers, self.trace)
+            # The graphs go when the weights leave the device, as in `model.cpu()`.
+            weight = next(self.slots[0].layer.parameters())
+            kept.witness = ref(weight.untyped_storage(), partial(_drop_graphs, ref(kept)))
+            return None
         self._note_wait()
         if home and self.replayed and self.replayed == self.seen:
             record.calls[KIND] += 1
             home.repeats, home.misses = 0, max(home.misses - 1, 0)
+        elif self.failure:
+            self._note_refusal(self.failure)
         elif kept.graphs:
             record.count_fallback(KIND, _CHANGED)
             # A layer has changed for good, or a bucket's filler is wasted.
             if home and home.graphs and (self.graphs or home is not kept.exact):
                 home.miss()
+        return None
+
+    def _note_refusal(self, reason: str) -> None:
+        if self.kept.graphs or reason is _CHANGED:
+            self.record.count_fallback(KIND, reason)
+        else:
+            self.record.latest_fallbacks[KIND] = reason
 
     def _note_wait(self) -> None:
         if (wanted := self.wanted) is None or (self.graphs and self.home is self.kept.exact):
             return
         wanted.repeats = wanted.repeats + 1 if self.kept.was_waiting else 0
 
-    def _capture(self, home: Bucket, slots: list[Slot]) -> None:
-        if not slots:
-            return
-        kept, home.graphs = self.kept, None
+    def capture_traced(self) -> None:
+        for home in self.kept.buckets:
+            if (traced := home.traced) is not None:
+                home.traced = None
+                self.failure = self._capture(home, traced) if traced.holds() else _CHANGED
+
+    def _capture(self, home: Bucket, traced: Traced) -> str:
+        """Gives the reason if it cannot."""
+        kept, slots = self.kept, traced.slots
         pool = next((each.pool for each in kept.graphs), None) or Pool()
         others = (
             each.graphs for each in kept.buckets.by_size.values() if each.graphs and home is not kept.exact
@@ -202,19 +215,15 @@ class _Call:
         if self.in_fp8 and like and is_few(slots[0].inputs[0]) != is_few(like[0].inputs[0]):
             like = ()  # Only one of them multiplies in FP8.
         try:
-            capture(slots, self.buffers, pool, like)
+            capture(slots, traced.buffers, pool, like)
         except Refusal as refusal:
-            self.refusal = str(refusal)
+            return str(refusal)
         except RuntimeError as error:  # The layers' own calls have just worked, and go on doing so.
-            self.refusal = f"its capture failed with {type(error).__name__}: {str(error).splitlines()[0]}"
-        else:
-            modules = (each for slot in slots for each in slot.layer.modules())
-            home.graphs = Graphs(slots, pool, Names(self.trace.functions, modules))
-            kept.largest = max(each.slots[0].inputs[0].numel() for each in kept.graphs)
-            # The graphs go when the weights leave the device, as in `model.cpu()`.
-            weight = next(slots[0].layer.parameters())
-            kept.witness = ref(weight.untyped_storage(), partial(_drop_graphs, ref(kept)))
-            vars(slots[0].layer)["_polykernel"].resources[_FIRST_OF] = ref(kept)
+            return f"its capture failed with {type(error).__name__}: {str(error).splitlines()[0]}"
+        home.graphs = Graphs(slots, pool, traced.names())
+        kept.largest = max(each.slots[0].inputs[0].numel() for each in kept.graphs)
+        vars(slots[0].layer)["_polykernel"].resources[_FIRST_OF] = ref(kept)
+        return ""
 
 
 class _Current(threading.local):
@@ -229,6 +238,8 @@ def with_graphs(record: Record, layers: Sequence[nn.Module]) -> Iterator[None]:
     is_alone = threading.current_thread() is threading.main_thread() and not saved_tensors_hooks(False)
     is_wanted = not (cuda.is_turned_off() or subclasses.MISSING)
     call = _Call(record, layers) if is_alone and is_wanted and not torch.is_anomaly_enabled() else None
+    if call is not None:
+        call.capture_traced()
     before, _CURRENT.call = _CURRENT.call, call
     try:
         yield
@@ -280,16 +291,3 @@ def _form_of(args: Any, kwargs: Any) -> tuple[Form, list[Tensor]]:
         raise Refusal("a mode was in force")
     hooks = saved_tensors_hooks(True)
     return form_of(args, kwargs, hooks is not None and hasattr(hooks[0], PASS))
-
-
-def _check(layer: nn.Module, earlier: Sequence[Slot]) -> None:
-    modules = [*layer.modules()]
-    if any(map(has_users_code, modules)):
-        raise Refusal("a layer has a forward that is not a library's")
-    if any(map(hooks_of, modules[1:])) or any(map(is_compiled, modules)):
-        raise Refusal("a part of a layer has a hook, or is compiled")
-    is_sharded = any(vars(module).get(FSDP_MANAGED) for module in modules)
-    if is_sharded or any(type(each) is not nn.Parameter for each in layer.parameters() if each.requires_grad):
-        raise Refusal("its weights are sharded, or of a subclass")
-    if any(slot.layer is layer for slot in earlier):
-        raise Refusal("a layer is called more than once")
