@@ -171,7 +171,7 @@ class AdamW(torch.optim.AdamW):
             return _Scaling(scale)
         if scale is not None:
             grad_scale = scale.reciprocal() if grad_scale is None else grad_scale / scale.to(grad_scale)
-        if not self.stochastic_rounding and all(group["fused"] for group in self.param_groups):
+        if not self.stochastic_rounding and all(map(_is_fused, self.param_groups, updates)):
             return _Scaling(None, None if grad_scale is None else grad_scale.float(), found_inf)
         # Our kernels count their steps on the host, so here it waits, as GradScaler does without `fused`.
         return None if found_inf else _Scaling(None if grad_scale is None else grad_scale.reciprocal())
@@ -264,6 +264,12 @@ def _overlapping(tensors: list[Tensor]) -> set[int]:
     return found
 
 
+def _is_fused(group: dict[str, Any], updates: list[_Update]) -> bool:
+    """Whether torch's fused kernel is wanted, and right: the CPU's ignores strides."""
+    on_cpu = (x for param, grad, state in updates if param.is_cpu for x in (param, grad, *state.values()))
+    return bool(group["fused"]) and all(x.is_contiguous() for x in on_cpu)
+
+
 def _step_with_torch(group: dict[str, Any], updates: list[_Update], scaling: _Scaling) -> None:
     for param, _, state in updates if group["fused"] else ():
         state["step"] = state["step"].to(param.device)
@@ -272,6 +278,8 @@ def _step_with_torch(group: dict[str, Any], updates: list[_Update], scaling: _Sc
         grads = [(grad * scale.to(grad.device)).to(grad.dtype) for grad in grads]
     options = {name: group[name] for name in (*_ONLY_TORCHS, *_OPTIONS)}
     options |= {"grad_scale": scaling.grad_scale, "found_inf": scaling.found_inf}
+    if group["fused"] and not _is_fused(group, updates):
+        options["fused"] = False
     has_complex = any(param.is_complex() for param in params)
     adam(params, grads, *moments, steps, beta1=beta1, beta2=beta2, has_complex=has_complex, **options)
 

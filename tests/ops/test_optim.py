@@ -176,6 +176,18 @@ def test_a_grad_scaler_skips_the_step_that_overflows(native_device, fused):
     assert_same(*optimizers)
 
 
+@pytest.mark.parametrize(("dtype", "scales"), [(torch.float64, False), (torch.float32, True)])
+def test_fused_follows_the_strides_where_torchs_code_updates(dtype, scales):
+    weight, grad = torch.randn(5, 7, dtype=dtype).t(), torch.randn(7, 5, dtype=dtype)
+    found = []
+    for cls, fused in ((AdamW, True), (torch.optim.AdamW, None)):
+        scaler = torch.amp.GradScaler("cpu", enabled=scales)
+        found.append(param := torch.nn.Parameter(weight.clone()))
+        param.grad = scaler.scale(grad.clone())
+        scaler.step(cls([param], lr=0.1, fused=fused))
+    torch.testing.assert_close(*found)
+
+
 def test_hooks_and_the_closure_run_once_and_autograd_sees_the_update(native_device):
     (weight,), others = twins(native_device, shapes=[(8,)])
     torch.optim.AdamW(others)  # This wraps the base class's step in the hooks too.
