@@ -25,7 +25,7 @@ from polykernel.runtime.collector import gc_disabled
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 LLAMA_8B, LLAMA_1B, QWEN = "Llama 3 8B", "Llama 3.2 1B", "Qwen3 0.6B"
 MIXED, GRADIENTS = "mixed", "gradients"  # fp32 weights under autocast; forward and backward alone.
-WARM_UP_STEPS, WARM_UP_LENGTH = 3, 4096
+WARM_UP_STEPS, WARM_UP_LENGTH = 4, 4096  # The last step may capture CUDA graphs.
 POSITIONS = 262144  # With fewer than a job needs, Unsloth would rescale the rotary embedding.
 TINY_SHAPE = (512, 64, 128, 2, 4, 2, 16)  # FIELDS, without the first and the last.
 TINY_LENGTH = 32

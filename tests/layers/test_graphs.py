@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import pickle
+import warnings
 import weakref
 from contextlib import ExitStack
 
@@ -15,7 +17,7 @@ from torch.utils import _pytree
 
 import polykernel
 from polykernel.layers.buckets import REPEATS
-from polykernel.layers.stack import cuda
+from polykernel.layers.stack import capture, cuda
 
 transformers = pytest.importorskip("transformers")
 llama = transformers.models.llama.modeling_llama
@@ -296,6 +298,31 @@ def test_the_capture_waits_until_the_traced_call_has_freed_its_activations(graph
     model, _ = captured(graph_device)
     assert not model.model._polykernel.resources["cuda_graph"].graphs
     assert graphs_of(model, graph_device)() and counts(model, "cuda_graph") == (1, 0)
+
+
+def test_a_trace_outlasts_one_odd_call(graph_device):
+    models = captured(graph_device)
+    for scaling in (3.0, layer(models[1]).self_attn.scaling):
+        for model in models:
+            layer(model).self_attn.scaling = scaling
+        assert_same_step(models, tokens(graph_device))
+    assert counts(models[0], "cuda_graph") == (1, 1)
+
+
+def test_a_refused_capture_is_reported_even_if_its_call_fails(graph_device, monkeypatch):
+    model, _ = captured(graph_device)
+    monkeypatch.setattr(capture, "free_bytes", lambda _: 0)
+    with pytest.raises(ValueError, match="input_ids"):
+        model()
+    assert "too much of the free memory" in entry(model, "cuda_graph").reason
+
+
+def test_a_pickle_does_not_warn_that_it_lost_the_graphs(graph_device):
+    saved = pickle.dumps(captured(graph_device)[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pickle.loads(saved)
+    assert not [each for each in caught if "without its kernels" in str(each.message)]
 
 
 @pytest.mark.parametrize("way", ["hook", "global hook", "patch", "mode"])

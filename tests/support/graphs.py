@@ -36,7 +36,7 @@ class Tape(TorchDispatchMode):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for func, args, kwargs, result in self.steps:
                 for old, new in zip(*map(_pytree.tree_leaves, (result, func(*args, **kwargs))), strict=True):
-                    if old is not None:
+                    if isinstance(old, torch.Tensor):
                         old.copy_(new)
 
 

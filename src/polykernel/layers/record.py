@@ -27,6 +27,7 @@ class Outcome:
     replaced: bool
     reason: str = ""
     built_in: bool = True
+    by_a_call: bool = False  # Not by `kernelize`, so a model that has just been loaded lacks it.
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Record(Stored):
 
     @property
     def has_kernels(self) -> bool:
-        return any(outcome.replaced for outcome in self.outcomes)
+        return any(outcome.replaced and not outcome.by_a_call for outcome in self.outcomes)
 
     def add(self, outcome: Outcome) -> None:
         if outcome not in self.outcomes:

@@ -22,7 +22,7 @@ from .kept import KIND, NO_MEMORY, Kept
 from .loop import MAKE_INPUTS, run_loop
 from .static import WithOwnForwards, asks_for_compiler, dynamic_cache_for, name_of_unseen_cache
 
-_ENTRY = Outcome(KIND, True, "for greedy search and sampling in generate")
+_ENTRY = Outcome(KIND, True, "for greedy search and sampling in generate", by_a_call=True)
 _OTHER_MODE = "it was beam search or assisted decoding"
 _UNKNOWN = "this release of transformers, or this model, has a loop that is not known"
 _IN_STEP = "its ranks must take their steps together"

@@ -19,7 +19,7 @@ from ..record import Outcome, Record
 from .pinned import CHUNK_BYTES, PinnedPool
 
 KIND = "offload"
-_ENTRY = Outcome(KIND, True, "its layers' checkpoints wait on the host")
+_ENTRY = Outcome(KIND, True, "its layers' checkpoints wait on the host", by_a_call=True)
 _HOST_IS_FULL = "the host had no memory to spare"
 _SHARE_OF_FREE, _SHARE_OF_DEVICE = 1 / 10, 1 / 200  # Below the second, it is not worth asking for the first.
 

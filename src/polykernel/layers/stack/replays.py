@@ -17,7 +17,7 @@ from ..._compat.autograd import saved_tensors_hooks
 from ..._compat.modes import has_function_modes, intercepted
 from ...recognize.formulas import Refusal
 from ..attention.masks import CURRENT
-from ..buckets import Bucket, Buckets, rounded
+from ..buckets import REPEATS, Bucket, Buckets, rounded
 from ..calls import replayed_lazily
 from ..linear.fp8 import is_few
 from ..recomputation import PASS
@@ -31,7 +31,9 @@ from .snapshot import State
 from .traced import Traced, check_layer, may_have_graphs
 
 KIND = "cuda_graph"
-_ENTRY = Outcome(KIND, True, "for training calls that repeat while the device waits for the host")
+_ENTRY = Outcome(
+    KIND, True, "for training calls that repeat while the device waits for the host", by_a_call=True
+)
 _FIRST_OF = "first layer of"  # Among its resources, the `Replays` whose graphs begin with it.
 _CHANGED = "the call or a setting differed from the capture's"
 _LAG = 2  # A device that is no more layers behind than this is waiting.
@@ -74,7 +76,6 @@ class _Call:
         self.graphs: Graphs | None = None
         self.slots: list[Slot] | None = None  # While this call is traced.
         self.trace, self.refusal = Trace(), ""
-        self.failure = ""  # Why the call before has no graphs after all.
         self.mark: Any = None
         self.buffers: Any = None
         self.is_served, self.size = False, 0
@@ -176,9 +177,7 @@ class _Call:
         if home and self.replayed and self.replayed == self.seen:
             record.calls[KIND] += 1
             home.repeats, home.misses = 0, max(home.misses - 1, 0)
-        elif self.failure:
-            self._note_refusal(self.failure)
-        elif kept.graphs:
+        elif kept.graphs or any(each.traced for each in kept.buckets):
             record.count_fallback(KIND, _CHANGED)
             # A layer has changed for good, or a bucket's filler is wasted.
             if home and home.graphs and (self.graphs or home is not kept.exact):
@@ -186,7 +185,7 @@ class _Call:
         return None
 
     def _note_refusal(self, reason: str) -> None:
-        if self.kept.graphs or reason is _CHANGED:
+        if self.kept.graphs:
             self.record.count_fallback(KIND, reason)
         else:
             self.record.latest_fallbacks[KIND] = reason
@@ -198,9 +197,15 @@ class _Call:
 
     def capture_traced(self) -> None:
         for home in self.kept.buckets:
-            if (traced := home.traced) is not None:
-                home.traced = None
-                self.failure = self._capture(home, traced) if traced.holds() else _CHANGED
+            if (traced := home.traced) is None:
+                continue
+            if not traced.holds():  # Two adapters may take turns.
+                traced.misses += 1
+                home.traced = traced if traced.misses <= REPEATS else None
+                continue
+            home.traced = None
+            if reason := self._capture(home, traced):
+                self._note_refusal(reason)
 
     def _capture(self, home: Bucket, traced: Traced) -> str:
         """Gives the reason if it cannot."""

@@ -22,6 +22,7 @@ class Traced:
 
     def __init__(self, slots: list[Slot], buffers: Buffers, trace: Trace) -> None:
         self.slots, self.buffers, self._functions = slots, buffers, trace.functions
+        self.misses = 0  # Calls in which it has not held.
         self._names, self._settings = self.names(), process_settings(slots[0].form.device)
 
     def names(self) -> Names:

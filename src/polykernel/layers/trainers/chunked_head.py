@@ -49,7 +49,7 @@ def with_our_head(model: nn.Module, wrapper: FunctionType) -> Callable[..., Any]
     if record.resources[VERDICT]:
         return wrapper
     if not any(each.kind == KIND and each.replaced for each in record.outcomes):
-        record.add(Outcome(KIND, True, "under TRL's trainers"))
+        record.add(Outcome(KIND, True, "under TRL's trainers", by_a_call=True))
     theirs = wrapper.__globals__[_FUNCTION]
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
