@@ -149,7 +149,7 @@ def test_deterministic_algorithms_get_no_filler(graph_device, monkeypatch):
 
 
 def test_filler_stops_when_the_graphs_no_longer_serve(graph_device, monkeypatch):
-    train(models := twins(graph_device), *WARM_UP)
+    train(models := twins(graph_device), *WARM_UP, WARM_UP[0])
     monkeypatch.setenv("POLYKERNEL_CUDA_GRAPHS", "0")
     assert filler_in(models[0], monkeypatch, *WARM_UP) == [11, 0, 0]
 
@@ -194,11 +194,11 @@ def test_a_backward_that_must_run_the_layers_own_code(graph_device):
 
 
 def test_a_change_is_followed_and_captured_again(graph_device):
-    train(models := twins(graph_device), *WARM_UP)
+    train(models := twins(graph_device), *WARM_UP, WARM_UP[0])
     for model in models:
         model.model.layers[1].self_attn.scaling = 3.0
     train(models, *WARM_UP * 5)
-    assert counts(models[0], "cuda_graph")[0] >= 1
+    assert counts(models[0], "cuda_graph")[0] >= 2
 
 
 def test_filler_repeats_the_first_token_and_has_no_gradient():

@@ -349,22 +349,36 @@ def test_code_that_comes_after_the_trace_is_not_rehearsed(graph_device, way, mon
     assert len(calls) == (1 if "hook" in way else 3)
 
 
-def test_a_reference_pass_with_the_adapters_off_keeps_the_graphs(graph_device):
-    models = captured(graph_device, lora=True, checkpoints=True)
-    with torch.no_grad(), models[0].disable_adapter():
-        models[0](**tokens(graph_device))
-    assert_same_step(models, tokens(graph_device))
+def test_is_causal_in_the_config_gets_graphs(graph_device):
+    eager = causal_lm("llama", is_causal=False).to(graph_device).train()
+    models = polykernel.kernelize(copy.deepcopy(eager)), eager
+    for _ in range(REPEATS + 1):
+        assert_same_step(models, tokens(graph_device))
     assert counts(models[0], "cuda_graph") == (1, 0)
 
 
-def test_a_lasting_change_is_captured_again(graph_device):
+@before_and_after_the_capture
+def test_a_reference_pass_with_the_adapters_off_keeps_the_graphs(graph_device, replays):
+    models = captured(graph_device, lora=True, checkpoints=True)
+    for _ in range(replays):
+        stepped(models[0], tokens(graph_device))
+    with torch.no_grad(), models[0].disable_adapter():
+        models[0](**tokens(graph_device))
+    assert_same_step(models, tokens(graph_device))
+    assert counts(models[0], "cuda_graph") == (replays + 1, 0)
+
+
+@before_and_after_the_capture
+def test_a_lasting_change_is_captured_again(graph_device, replays):
     models = captured(graph_device)
+    for _ in range(replays):
+        stepped(models[0], tokens(graph_device))
     for model in models:
         layer(model).self_attn.scaling = 3.0
     for _ in range(4 * REPEATS + 3):
         stepped(models[0], tokens(graph_device))
     assert_same_step(models, tokens(graph_device))
-    assert counts(models[0], "cuda_graph")[0] >= 1
+    assert counts(models[0], "cuda_graph")[0] >= replays + 1
 
 
 def test_a_users_function_is_never_captured(graph_device, monkeypatch):
@@ -407,8 +421,8 @@ def test_a_weight_that_changes_before_backward_raises(graph_device):
 
 def test_the_graphs_go_with_the_model_and_are_not_copied(graph_device):
     models = captured(graph_device)
-    assert_same_step((copy.deepcopy(models[0]), models[1]), tokens(graph_device))
     graphs = graphs_of(models[0], graph_device)
+    assert_same_step((copy.deepcopy(models[0]), models[1]), tokens(graph_device))
     gc.disable()
     try:
         del models

@@ -163,16 +163,8 @@ class _Call:
         kept.was_waiting = self.is_served and (self.mark is None or self.mark.query())
         kept.largest = max(kept.largest, self.size)
         if home and (self.slots or self.refusal):
-            home.back_off()
-            record.add(_ENTRY)
-            record.latest_fallbacks.pop(KIND, None)
-            if not self.slots:
-                return self._note_refusal(self.refusal)
-            home.graphs, home.traced = None, Traced(self.slots, self.buffers, self.trace)
-            # The graphs go when the weights leave the device, as in `model.cpu()`.
-            weight = next(self.slots[0].layer.parameters())
-            kept.witness = ref(weight.untyped_storage(), partial(_drop_graphs, ref(kept)))
-            return None
+            self._end_trace(home)
+            return
         self._note_wait()
         if home and self.replayed and self.replayed == self.seen:
             record.calls[KIND] += 1
@@ -182,7 +174,18 @@ class _Call:
             # A layer has changed for good, or a bucket's filler is wasted.
             if home and home.graphs and (self.graphs or home is not kept.exact):
                 home.miss()
-        return None
+
+    def _end_trace(self, home: Bucket) -> None:
+        home.back_off()
+        self.record.add(_ENTRY)
+        self.record.latest_fallbacks.pop(KIND, None)
+        if not self.slots:
+            self._note_refusal(self.refusal)
+            return
+        home.graphs, home.traced = None, Traced(self.slots, self.buffers, self.trace)
+        # The graphs go when the weights leave the device, as in `model.cpu()`.
+        weight = next(self.slots[0].layer.parameters())
+        self.kept.witness = ref(weight.untyped_storage(), partial(_drop_graphs, ref(self.kept)))
 
     def _note_refusal(self, reason: str) -> None:
         if self.kept.graphs:
